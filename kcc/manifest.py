@@ -41,9 +41,10 @@ class PackStep:
     """One step of `op.pack`. `values` may use `shape0`, `shape1`, ... of the unpacked tensor.
 
     `pad` appends zeros up to a shape, `reshape` is row-major, and `permute` orders the axes.
+    `nibbles` orders the 4-bit values in each run of that many, low nibbles first.
     """
 
-    action: Literal["pad", "reshape", "permute"]
+    action: Literal["pad", "reshape", "permute", "nibbles"]
     values: tuple[Expression, ...]
 
 

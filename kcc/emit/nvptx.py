@@ -1,4 +1,4 @@
-"""NVIDIA's operations in LLVM IR. Only `wgmma` and `st.async` need inline PTX."""
+"""NVIDIA's operations in LLVM IR. Only `wgmma`, `st.async` and `lop3` need inline PTX."""
 
 from collections.abc import Mapping, Sequence
 
@@ -169,6 +169,8 @@ _RULES: Mapping[str, Rule] = {
     "exp2": f"call float {_NVVM}.ex2.approx.ftz($0)",
     "reciprocal": f"call float {_NVVM}.rcp.approx.ftz.f($0)",
     "permute": f"call i32 {_NVVM}.prmt($0, $1, $2)",
+    # Left to itself, ptxas spends an instruction on each constant.
+    "mask_or": 'call i32 asm "lop3.b32 ${0}, ${1}, ${2}, ${3}, 0xea;", "=r,r,r,r"($0, $1, $2)',
     "shuffle": f"call float {_NVVM}.shfl.sync.idx.f32(i32 -1, $0, $1, i32 31)",
     "elect": _elect,
     "global.add": 'atomicrmw fadd $0, $1 syncscope("device") monotonic, $align',

@@ -74,6 +74,7 @@ OPERATIONS: dict[str, Signature] = {
     "flt": _row("left:T right:T -> i1"),
     **dict.fromkeys(("fabs", "exp2", "reciprocal"), _row("value:f32 -> f32")),
     "permute": _row("low:i32 high:i32 byte_selectors:i32 -> i32"),
+    "mask_or": _row("value:i32 mask:i32 others:i32 -> i32"),
     "fma": _row("left:T right:T addend:T -> T"),
     "undefined": _row("-> *"),
     "opaque": _row("value:i32 -> i32", lanes="never"),

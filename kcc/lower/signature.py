@@ -12,7 +12,7 @@ from kcc.lower.layouts import ScaleBlocks
 from kcc.lower.plan import Plan
 from kcc.lower.problem import PADDED_ALIGNMENT_BYTES, Operand, Problem, Scaling
 from kcc.lower.symbolic import Number, Symbolic, ceil_div, expression
-from kcc.lower.weights import PACKED_RUN_BYTES, QUAD
+from kcc.lower.weights import PACKED_NIBBLES, PACKED_RUN_BYTES, QUAD
 from kcc.manifest import PackStep, Size, TensorRule
 
 _M, _N, _K = map(Symbolic, "mnk")
@@ -26,6 +26,8 @@ class _Blocking(NamedTuple):
     """The extents that a block's rows and columns are cut into, outermost first."""
     order: Sequence[int]
     """Of those axes, once packed."""
+    nibbles: tuple[int, ...] = ()
+    """The order of the 4-bit values in each word, if that changes too."""
 
     def counts(self, rows: Number, columns: Number) -> tuple[Number, Number]:
         return ceil_div(rows, prod(self.row_axes)), ceil_div(columns, prod(self.column_axes))
@@ -48,10 +50,11 @@ class _Blocking(NamedTuple):
             PackStep("reshape", spelt(down, *self.row_axes, across, *self.column_axes)),
             PackStep("permute", (*range(first + 1), first + 1 + row_axes, *inner)),
             PackStep("reshape", spelt(*self.shape(rows, columns))),
+            *[PackStep("nibbles", self.nibbles)] * bool(self.nibbles),
         )
 
 
-_WEIGHT_BLOCKING = _Blocking((), (PACKED_RUN_BYTES // QUAD, QUAD), (1, 0))
+_WEIGHT_BLOCKING = _Blocking((), (PACKED_RUN_BYTES // QUAD, QUAD), (1, 0), PACKED_NIBBLES)
 
 
 def _scale_blocking(blocks: ScaleBlocks) -> _Blocking:

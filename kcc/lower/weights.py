@@ -2,7 +2,8 @@
 
 A lane holds two of a band's 16 rows. For each step of 16 values along K it needs bytes q and q + 4
 of each row's 8, where q is the lane's place in its quad. As stored, it reads whole chunks for a
-quarter of their bytes. Packed, its bytes of 8 steps make up one chunk.
+quarter of their bytes. Packed, its bytes of 8 steps make up one chunk, and the two nibbles of each
+byte lie 16 bits apart, as the halves of a register do.
 
 The values are small integers and halves, so widening is exact. Scales are applied by promotion.
 """
@@ -16,6 +17,7 @@ from kcc.lower.layouts import CHUNK_BYTES
 
 QUAD = 4
 PACKED_RUN_BYTES = QUAD * CHUNK_BYTES
+PACKED_NIBBLES = 0, 2, 4, 6, 1, 3, 5, 7
 _LOW_NIBBLES, _SIGNS, _BOTH_HALVES = 0x000F000F, 0x80008000, 0x00010001
 _FRACTION_BITS, _EXPONENT_BIAS = {"bf16": 7, "f16": 10}, {"bf16": 127, "f16": 15}
 
@@ -41,15 +43,13 @@ class Weights:
 
     def _nibbles(self, row: int, byte: int) -> Value:
         """This lane's byte of the four from `byte` on, with a nibble at the bottom of each half."""
-        position: Index = self._quad_lane
         if self._stream.operand.packed:
             run, within = divmod(byte, PACKED_RUN_BYTES)
             word, position = divmod(within // QUAD, 4)
-            source = self._chunk(row, run * PACKED_RUN_BYTES)[word]
-        else:
-            source = self._chunk(row, byte - byte % CHUNK_BYTES)[byte % CHUNK_BYTES // 4]
+            return self._chunk(row, run * PACKED_RUN_BYTES)[word] >> 4 * position
+        source = self._chunk(row, byte - byte % CHUNK_BYTES)[byte % CHUNK_BYTES // 4]
         # Byte 0 comes from the word, and byte 2 from the word shifted by a nibble.
-        selector = position * 0x101 + 0x400
+        selector = self._quad_lane * 0x101 + 0x400
         return self._build.value("permute", source, self._shifted(source), selector)
 
     def _read_chunk(self, row: int, byte: int) -> Value:
@@ -67,11 +67,11 @@ class Weights:
             # With this exponent, the last bit of the fraction counts ones.
             magic = (bias + fraction << fraction) * _BOTH_HALVES
             offset = build.constant(magic | 8 * _BOTH_HALVES).view(pair)
-            return build.value("fsub", (nibbles & _LOW_NIBBLES | magic).view(pair), offset)
+            biased = build.value("mask_or", nibbles, _LOW_NIBBLES, magic)
+            return build.value("fsub", biased.view(pair), offset)
         # e2m1's fields go to the bottom of the exponent and the top of the fraction, which is right
         # for subnormals too, and then only the exponent's bias is wrong.
-        fields = (
-            nibbles << (fraction - 1) & (7 << fraction - 1) * _BOTH_HALVES | nibbles << 12 & _SIGNS
-        )
+        magnitudes = nibbles << (fraction - 1) & (7 << fraction - 1) * _BOTH_HALVES
+        fields = build.value("mask_or", nibbles << 12, _SIGNS, magnitudes)
         rebias = build.constant((2 * bias - 1 << fraction) * _BOTH_HALVES).view(pair)
         return build.value("fmul", fields.view(pair), rebias)

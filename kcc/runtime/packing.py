@@ -40,9 +40,19 @@ def pack(rule: TensorRule, array: Any) -> Any:
                 packed = padded
             elif step.action == "reshape":
                 packed = packed.reshape(values)
-            else:
+            elif step.action == "permute":
                 packed = library.permute(packed, values)
+            else:
+                packed = _with_nibbles_in_order(library, packed, values)
         return library.contiguous(packed).view(array.dtype)
+
+
+def _with_nibbles_in_order(library: NumPy, array: Any, order: list[int]) -> Any:
+    runs = array.reshape([prod(array.shape) * 2 // len(order), len(order) // 2])
+    ordered = library.zeros(runs, runs.shape)
+    for place, source in enumerate(order):
+        ordered[:, place // 2] |= (runs[:, source // 2] >> source % 2 * 4 & 15) << place % 2 * 4
+    return ordered.reshape(array.shape)
 
 
 def _fits(action: str, shape: list[int], values: list[int]) -> bool:
@@ -50,4 +60,8 @@ def _fits(action: str, shape: list[int], values: list[int]) -> bool:
         return len(shape) == len(values) and all(map(int.__le__, shape, values))
     if action == "reshape":
         return prod(shape) == prod(values) and all(value >= 0 for value in values)
-    return sorted(values) == list(range(len(shape)))
+    if action == "permute":
+        return sorted(values) == list(range(len(shape)))
+    run_bytes = len(values) // 2
+    is_order = sorted(values) == list(range(2 * run_bytes))
+    return is_order and run_bytes > 0 and prod(shape) % run_bytes == 0

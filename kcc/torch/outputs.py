@@ -94,7 +94,10 @@ def packed_shape(rule: TensorRule, tensor: torch.Tensor) -> Sequence[int]:
     variables = _extents(rule, tensor, "")
     for step in rule.packing:
         values = [evaluate(value, variables) for value in step.values]
-        shape = [shape[axis] for axis in values] if step.action == "permute" else values
+        if step.action == "permute":
+            shape = [shape[axis] for axis in values]
+        elif step.action != "nibbles":
+            shape = values
     return shape
 
 

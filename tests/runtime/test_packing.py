@@ -78,6 +78,18 @@ def test_what_cannot_be_packed_is_refused(name, array, message):
         packer("f16").pack(name, array)
 
 
+def test_nibbles_move_within_each_run():
+    array = np.array([[0x10, 0x32, 0x54, 0x76], [0x98, 0xBA, 0xDC, 0xFE]], np.uint8)
+    packed = packer("int4", (PackStep("nibbles", (0, 2, 4, 6, 1, 3, 5, 7)),)).pack("b", array)
+    assert packed.tolist() == [[0x20, 0x64, 0x31, 0x75], [0xA8, 0xEC, 0xB9, 0xFD]]
+
+
+@pytest.mark.parametrize("order", [(), (0,), (0, 2, 1), (1, 1), (0, 1, 2, 3)])
+def test_nibbles_must_be_an_order_of_whole_runs(order):
+    with pytest.raises(LaunchError, match="does not fit its packed layout"):
+        packer("int4", (PackStep("nibbles", order),)).pack("b", np.zeros((1, 3), np.uint8))
+
+
 def test_axes_must_be_a_permutation():
     with pytest.raises(LaunchError, match="cannot permute"):
         packer("f16", (PackStep("permute", (1, 1)),)).pack("b", np.zeros((2, 2), np.float16))

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,12 @@ def _permute(low: Values, high: Values, selectors: Values) -> Any:
     return np.where(nibbles & 8, chosen >> 7, chosen).view(np.uint32)[:, 0]
 
 
+def _by_truth_table(a: Values, b: Values, c: Values, table: Values) -> Any:
+    """Bit 4a + 2b + c of the table is the result for those three bits."""
+    terms = product((~a, a), (~b, b), (~c, c))
+    return sum((x & y & z) * (table >> row & 1) for row, (x, y, z) in enumerate(terms))
+
+
 def _fused(a: Values, b: Values, c: Values) -> Any:
     return a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64)
 
@@ -114,6 +121,7 @@ _OPERATIONS: list[tuple[str, _Function, str]] = [
     (r"bfe\.([us](?:32|64))", _extract, "T T u32 u32"),
     (r"bfi\.(b32|b64)", _insert, "T T T u32 u32"),
     (r"prmt\.(b32)", _permute, "T T T T"),
+    (r"lop3\.(b32)", _by_truth_table, "T T T T T"),
     (r"popc\.(b32|b64)", _count(int.bit_count), "u32 T"),
     (r"clz\.(b32)", _count(lambda value: 32 - value.bit_length()), "u32 T"),
     (rf"add(?:\.rn)?\.(f32(?:x2)?|{_HALF})", operator.add, "T T T"),

@@ -68,6 +68,8 @@ DEFINITIONS = {
         lambda a, b, c: b & ~(511 << (c & 255)) | (a & 511) << (c & 255)
     ),
     "prmt.b32 %r0, %r1, %r2, %r3": permute,
+    "lop3.b32 %r0, %r1, %r2, %r3, 0xea": lambda a, b, c: a & b | c,
+    "lop3.b32 %r0, %r1, %r2, %r3, 0x1a": lambda a, b, c: (a & b | c) ^ a,
     "popc.b32 %r0, %r1": lambda a, b, c: f"{a:b}".count("1"),
     "clz.b32 %r0, %r1": lambda a, b, c: f"{a:032b}1".index("1"),
     "cvt.s32.s8 %r0, %r1": lambda a, b, c: (a & 127) - (a & 128),
