@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 BARRIER_BYTES = 8
 _TALLEST_BUFFER = 32
 UNIT_SCALE_BYTES = 512
+SCALES_IN_A_WARP = 8 * 32
+"""What a warp can load at once with the few registers that a loader keeps."""
+_LONGEST_SPAN_TRIPS = 8
+"""So many f32 scales fill a sector."""
 PACKED_ELEMENT_BYTES = 8
 """TMA moves packed scales in its widest elements, since a box is at most 256 of them wide."""
 MAX_BOX_SIDE = 256
@@ -97,8 +101,15 @@ class Arena:
         scales = [self._scale_stream(*each) for each in problem.scaled("by the instruction")]
         if plan.stages_promotion_scales:
             scales += [self._promotion_stream(*each) for each in problem.scaled("by promotion")]
-        self.streams = (*operands, *map(self._place, scales))
-        self.stage_bytes = sum(stream.stage_bytes for stream in self.streams)
+        self.carried_scales = sum(each.scale_count for each in scales if each.path == "register")
+        """For each trip."""
+        self.span_trips = self._span_trips() if any(each.granule for each in scales) else 1
+        """How many trips' scales are carried at once."""
+        laps = 2 if self.span_trips > 1 else 1
+        self.scale_slots = laps * stages
+        scales = [self._place(self._skewed(each), laps) for each in scales]
+        self.streams = (*operands, *scales)
+        self.stage_bytes = sum(each.stage_bytes for each in (*operands, *scales * laps))
         self._grow_to(self.staging.start_bytes + plan.math_warps * self.staging.warp_bytes)
         self.unit_scales_bytes = self._take(UNIT_SCALE_BYTES * plan.needs_unit_scales)
         self.ring_barriers_bytes = self._take(2 * stages * BARRIER_BYTES * plan.specialised)
@@ -121,9 +132,22 @@ class Arena:
         self.size_bytes += size_bytes
         return start_bytes
 
-    def _place(self, stream: Stream) -> Stream:
+    def _place(self, stream: Stream, laps: int = 1) -> Stream:
+        slots = laps * self._plan.schedule.stages
+        return stream._replace(start_bytes=self._take(slots * stream.stage_bytes))
+
+    def _span_trips(self) -> int:
+        at_once = self._plan.spare_warps * SCALES_IN_A_WARP // self.carried_scales
+        most = min(at_once, self._plan.schedule.stages + 1, _LONGEST_SPAN_TRIPS)
+        return 1 << max(0, most.bit_length() - 1)
+
+    def _skewed(self, stream: Stream) -> Stream:
+        """So that one write to all the slots of a span touches each bank once."""
+        if self.span_trips == 1:
+            return stream
+        skew_bytes = LINE_BYTES // self.span_trips
         return stream._replace(
-            start_bytes=self._take(self._plan.schedule.stages * stream.stage_bytes)
+            stage_bytes=round_up(stream.stage_bytes - skew_bytes, LINE_BYTES) + skew_bytes
         )
 
     def _staging(self) -> Staging:

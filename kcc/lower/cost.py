@@ -122,7 +122,9 @@ class Cost:
         ]
         if plan.scale_warps:
             in_a_batch = plan.registers.scales_in_flight * plan.target.warp_lanes
-            times.append(-(-plan.carried_scales // in_a_batch) * _LOAD_CYCLES // plan.scale_warps)
+            times.append(
+                -(-plan.arena.carried_scales // in_a_batch) * _LOAD_CYCLES // plan.scale_warps
+            )
         exposed = _LATENCY_CYCLES * (in_flight == 0)
         return max(times) + (sum(times) - max(times)) // _HIDDEN_PARTS + exposed
 

@@ -1,5 +1,7 @@
 """Descriptors, by which NVIDIA's matrix instructions find an operand in shared memory."""
 
+from collections.abc import Callable
+
 from kcc.ir import Index, Value
 from kcc.ir.types import I64
 from kcc.lower.arena import Stream
@@ -31,19 +33,26 @@ def _fields(context: Context, tile: SharedTile, transposed: bool) -> int:
 
 
 class Descriptor:
-    """Of a stream's tile in one stage, from the operand's `first_row` on."""
+    """Of a stream's tiles, from the operand's `first_row` on. A whole warp makes it."""
 
-    def __init__(self, context: Context, stream: Stream, stage: Value, first_row: Index) -> None:
+    def __init__(self, context: Context, stream: Stream, first_row: Index) -> None:
         self._stream = stream
+        fields = _fields(context, stream.tile, stream.operand.transposed)
+        self._high_fields = fields >> 32 << 32
         address = _address(context, self._offset(first_row, 0) + stream.start_bytes)
-        address += stage * (stream.stage_bytes // _ADDRESS_UNIT_BYTES)
-        self._address = address.named(f"{stream.tensor}_tile")
-        self._fields = _fields(context, stream.tile, stream.operand.transposed)
+        # A shuffle keeps ptxas from working this out again on each trip, while the unit waits.
+        self._low_word = context.build.value("first_lane", address | fields - self._high_fields)
 
-    def at(self, row: int, depth: int) -> Value:
-        """The hardware swizzles the final address, so a plain offset may be added."""
-        distance = self._offset(row, depth) // _ADDRESS_UNIT_BYTES
-        return (self._address + distance).to(I64) | self._fields
+    def in_stage(self, stage: Value) -> Callable[[int, int], Value]:
+        """From a row and a depth. The hardware swizzles the final address, so offsets just add."""
+        start = self._low_word + stage * (self._stream.stage_bytes // _ADDRESS_UNIT_BYTES)
+        start.named(f"{self._stream.tensor}_tile")
+
+        def at(row: int, depth: int) -> Value:
+            distance = self._offset(row, depth) // _ADDRESS_UNIT_BYTES
+            return (start + distance).to(I64) | self._high_fields
+
+        return at
 
     def _offset(self, row: Index, depth: Index) -> Index:
         tile, operand = self._stream.tile, self._stream.operand

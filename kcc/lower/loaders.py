@@ -2,12 +2,11 @@
 
 tensors   one warp sends TMA for whatever TMA can move
 rows      two warps gather A chunk by chunk, where TMA cannot gather
-scales    the remaining warps carry scales through their registers, taking trips in turn
+scales    the `carriers`
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 from kcc.ir import Index, Value
 from kcc.ir.tensor_copies import ROWS_PER_MESSAGE
@@ -18,14 +17,7 @@ from kcc.lower.context import Context, Origin
 from kcc.lower.layouts import CHUNK_BYTES
 from kcc.lower.ring import Place, Ring
 from kcc.lower.rows import RowMap
-from kcc.lower.scales import Loaded, ScaleTensor, as_f32, as_stored
 from kcc.lower.work import Work
-
-
-class _Turn(NamedTuple):
-    place: Place
-    countdown: Value
-    """How many trips belong to other warps before this warp's next."""
 
 
 class _Source:
@@ -68,7 +60,7 @@ class Loaders:
         self._ring, self._work = ring, work
         self._by_path = {
             path: [each for each in self._plan.streams if each.path == path]
-            for path in ("dma", "rows", "register")
+            for path in ("dma", "rows")
         }
 
     def load_tensors(self) -> None:
@@ -182,86 +174,6 @@ class Loaders:
 
         self._work.for_each(load_tile, self._ring.first_to_fill())
         build.emit("chunk.drain")
-
-    def load_scales(self, number: Value) -> None:
-        """`number` counts among these warps. One alone would wait out a load on every trip."""
-        context, plan, build, ring = self._context, self._plan, self._build, self._ring
-
-        def load_tile(origin: Origin, turn: _Turn) -> _Turn:
-            def trip(index: Value, turn: _Turn) -> _Turn:
-                mine = turn.countdown.equals(0)
-                with build.when(mine):
-                    ring.wait_until_empty(turn.place)
-                    self._carry_scales(origin, context.k_tile(index), turn.place.stage)
-                    if plan.sum_stages:  # The matrix unit reads them itself.
-                        build.emit("proxy.fence")
-                    build.emit("warp.sync")
-                    ring.arrive(ring.full(turn.place.stage))
-                return _Turn(
-                    ring.advance(turn.place),
-                    build.select(mine, plan.scale_warps, turn.countdown) - 1,
-                )
-
-            return build.loop(0, context.trips, 1, trip, turn, name="trip", never_empty=True)
-
-        self._work.for_each(load_tile, _Turn(ring.first_to_fill(), number))
-
-    def _carry_scales(self, origin: Origin, k_tile: Value, stage: Value) -> None:
-        """In batches whose loads all go out before the first write. A few make a single batch."""
-        lanes, streams = self._plan.target.warp_lanes, self._by_path["register"]
-        batch = self._plan.registers.scales_in_flight * lanes
-
-        def carry(pieces: Iterable[tuple[Stream, Index]]) -> None:
-            for write in [self._fetch_scale(*piece, origin, k_tile, stage) for piece in pieces]:
-                write()
-
-        def carry_batch(stream: Stream, start: Value, _: None) -> None:
-            carry(
-                (stream, start + each) for each in range(0, min(batch, stream.scale_count), lanes)
-            )
-
-        if self._plan.carried_scales <= batch:
-            carry((each, first) for each in streams for first in range(0, each.scale_count, lanes))
-            return
-        for stream in streams:
-            self._build.loop(
-                0, stream.scale_count, batch, partial(carry_batch, stream), None, never_empty=True
-            )
-
-    def _fetch_scale(
-        self, stream: Stream, first: Index, origin: Origin, k_tile: Value, stage: Value
-    ) -> Callable[[], None]:
-        """Start each lane's load, and return what writes it to the stage."""
-        context, operand, depth = self._context, stream.operand, self._plan.schedule.tile[2]
-        assert operand.scaling
-        count, entry = stream.scale_count, context.lane + first
-        columns = count // stream.tile.rows
-        row, column = entry // columns, entry % columns
-        position = origin.along(operand.axis) + context.source_offset(
-            operand.axis, row * (stream.granule or 1)
-        )
-        tensor = ScaleTensor(context, operand, operand.scaling, origin.group)
-        loaded = tensor.load(position, k_tile * depth + column * (depth // columns))
-
-        def write() -> None:
-            inside = isinstance(first, int) and first + self._plan.target.warp_lanes <= count
-            whole_batches = (
-                count % (self._plan.registers.scales_in_flight * self._plan.target.warp_lanes) == 0
-            )
-            with self._build.when(None if inside or whole_batches else entry < count):
-                self._write_scale(stream, stage, row, column, loaded)
-
-        return write
-
-    def _write_scale(
-        self, stream: Stream, stage: Value, row: Value, column: Value, loaded: Loaded
-    ) -> None:
-        start, tile = stage * stream.stage_bytes + stream.start_bytes, stream.tile
-        if stream.scales:
-            offset = stream.scales.offset(row, column, tile.row_bytes * stream.scales.rows)
-            self._build.emit("shared.store", start + offset, as_stored(loaded))
-        else:
-            self._build.emit("shared.store", start + tile.offset(row, column * 4), as_f32(loaded))
 
     def _each_trip(self, fill: Callable[[Value, Value], None], place: Place) -> Place:
         def trip(index: Value, place: Place) -> Place:

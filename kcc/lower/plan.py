@@ -13,7 +13,7 @@ from typing import Literal
 from kcc.dtypes import DTYPES, DType
 from kcc.frontend.spec import Reduction
 from kcc.ir.tensor_copies import MIN_INDEXED_ROW_BYTES
-from kcc.lower.arena import Arena, Staging, Stream
+from kcc.lower.arena import SCALES_IN_A_WARP, Arena, Staging, Stream
 from kcc.lower.cluster import ClusterLayout
 from kcc.lower.footprint import Footprint
 from kcc.lower.layouts import (
@@ -138,16 +138,14 @@ class Plan:
 
     @cached_property
     def scale_warps(self) -> int:
-        """Those that carry scales to the ring. With the other loaders they fill one group."""
-        if not self.specialised or all(each.path != "register" for each in self.streams):
-            return 0
-        others = 1 + bool(self.sum_stages) + self.row_warps
-        return min(SCHEDULERS_PER_UNIT - others, self.schedule.stages)
+        """Those that carry scales to the ring."""
+        scales = self.arena.carried_scales * self.arena.span_trips
+        return min(self.spare_warps, -(-scales // SCALES_IN_A_WARP)) * self.specialised
 
     @property
-    def carried_scales(self) -> int:
-        """How many those warps carry for each trip."""
-        return sum(each.scale_count for each in self.streams[2:] if each.path == "register")
+    def spare_warps(self) -> int:
+        """What the other service warps leave of one group."""
+        return SCHEDULERS_PER_UNIT - 1 - bool(self.sum_stages) - self.row_warps
 
     @property
     def service_warps(self) -> int:

@@ -36,7 +36,7 @@ class Budget:
         wanted = min(self.sums + self.working + spare, registers.per_thread)
         self.rebalances = plan.specialised and self.at_launch < wanted
         """Whether the warps that load give up registers to the others."""
-        busy = plan.problem.operands[0].gathered or plan.carried_scales > _FEW_SCALES
+        busy = plan.problem.operands[0].gathered or plan.arena.carried_scales > _FEW_SCALES
         self.of_loaders = 56 if busy else 40
         self.scales_in_flight = 8 if self.rebalances or self.at_launch < 160 else 32
         """For each lane of a warp that carries them."""

@@ -46,6 +46,12 @@ class Ring:
         unwrapped = place.stage + stages
         return Place(unwrapped % self._stages, place.parity ^ unwrapped // self._stages & 1)
 
+    def scale_slot(self, place: Place, *, filling: bool = False) -> Value:
+        """Where carried scales have two laps of slots, the parity tells which."""
+        if self._context.plan.arena.scale_slots == self._stages:
+            return place.stage
+        return (place.parity ^ int(filling)) * self._stages + place.stage
+
     def wait_until_full(self, place: Place) -> None:
         self._context.wait_for_phase(self.full(place.stage), place.parity)
 

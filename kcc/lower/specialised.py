@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kcc.ir import Value
+from kcc.lower.carriers import Carriers
 from kcc.lower.context import Context, Origin, WarpTile
 from kcc.lower.exchange import Exchange
 from kcc.lower.loaders import Loaders
@@ -47,7 +48,7 @@ class SpecialisedPipeline:
                 (1, lambda _: loaders.load_tensors()),
                 *([(1, lambda _: issuer.issue(work))] if issuer else []),
                 (plan.row_warps, lambda number: loaders.load_rows(number * lanes + context.lane)),
-                (plan.scale_warps, loaders.load_scales),
+                (plan.scale_warps, lambda number: Carriers(context, self._ring, number).run(work)),
             ]
             for warps, role in roles:
                 if warps:
@@ -70,7 +71,7 @@ class SpecialisedPipeline:
             for stream in plan.streams:
                 if stream.path == "dma":
                     build.emit("tensor.prefetch_map", context.parameters[f"{stream.tensor}_map"])
-            scale_writers = bool(plan.scale_warps) * (2 if plan.schedule.pair else 1)
+            scale_writers = plan.scale_warps * (2 if plan.schedule.pair else 1)
             self._matrix.initialise(
                 writers=1 + plan.row_warps * plan.target.warp_lanes + scale_writers
             )

@@ -98,13 +98,14 @@ class TensorMemoryMatrix:
 
     def issue(self, work: Work) -> None:
         context, plan, build = self._context, self._plan, self._build
+        descriptors = [Descriptor(context, stream, 0) for stream in plan.streams[:2]]
 
         def trip(index: Value, state: _Issuing) -> _Issuing:
             tiles, sums = state
             self._tiles.wait_until_full(tiles)
             build.emit("tmem.acquire")
             self._copy_scales(tiles.stage)
-            a, b = (Descriptor(context, stream, tiles.stage, 0) for stream in plan.streams[:2])
+            a, b = (each.in_stage(tiles.stage) for each in descriptors)
             period = plan.promotion_depth
             for depth in range(0, plan.schedule.tile[2], plan.step_depth):
                 accumulate = build.constant(int(depth % period > 0 if period else 1), I1)
@@ -112,7 +113,7 @@ class TensorMemoryMatrix:
                     self._begin_sum(sums)
                 elif not period and depth == 0:
                     accumulate = index > 0
-                self._mma(sums.stage, a.at(0, depth), b.at(0, depth), depth, accumulate)
+                self._mma(sums.stage, a(0, depth), b(0, depth), depth, accumulate)
                 if period and (depth + plan.step_depth) % period == 0:
                     sums = self._end_sum(sums)
             self._commit(self._tiles.empty(tiles.stage), 2**plan.cluster_size - 1)

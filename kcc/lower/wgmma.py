@@ -46,7 +46,7 @@ class Wgmma:
         self._type = Type(
             SUMS, instruction.rows * plan.warp_tile[self._second] // plan.target.warp_lanes
         )
-        self._origin = context.warp_origin()
+        self._sources = self._source(self._first), self._source(self._second)
 
     def initialise(self, writers: int) -> None:
         self._ring.initialise(writers, readers=self._plan.tile_warps * self._plan.ring_sharers)
@@ -102,7 +102,7 @@ class Wgmma:
 
         def trip(index: Value, state: _Promoted) -> _Promoted:
             self._acquire(state.place)
-            scales = promotion.read(state.place.stage)
+            scales = promotion.read(ring.scale_slot(state.place))
             tiles, totals = self._tiles(state.place.stage), dict(state.totals)
             # Each round overwrites the last, whose additions are pinned before it. Left free, they
             # drift to the end of the trip, with every round's registers still in use.
@@ -142,12 +142,17 @@ class Wgmma:
             self._build.emit("proxy.fence")
 
     def _tiles(self, stage: Value) -> _Tiles:
-        context, streams, origin = self._context, self._plan.streams, self._origin
-        second = Descriptor(context, streams[self._second], stage, origin[self._second]).at
-        if streams[self._first].operand.widened:
-            return Weights(context, stage, origin[self._first]).fragment, second
-        team_row = origin[self._first] // self._band_rows * self._band_rows
-        return Descriptor(context, streams[self._first], stage, team_row).at, second
+        first, second = (source(stage) for source in self._sources)
+        return first, second
+
+    def _source(self, axis: int) -> Callable[[Value], Callable[[int, int], Value]]:
+        context, stream = self._context, self._plan.streams[axis]
+        row = context.warp_origin()[axis]
+        if stream.operand.widened:
+            return lambda stage: Weights(context, stage, row).fragment
+        if axis == self._first:  # A team shares it.
+            row = row // self._band_rows * self._band_rows
+        return Descriptor(context, stream, row).in_stage
 
     def _operands(self, tiles: _Tiles, band: int, depth: int) -> tuple[Value, Value]:
         return tiles[0](band * self._band_rows, depth), tiles[1](0, depth)
