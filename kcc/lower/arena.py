@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 BARRIER_BYTES = 8
 _TALLEST_BUFFER = 32
 UNIT_SCALE_BYTES = 512
+_SMALL_PARTS_BYTES = 1024
+"""Enough for the barriers and the unit scales."""
 SCALES_IN_A_WARP = 8 * 32
 """What a warp can load at once with the few registers that a loader keeps."""
 _LONGEST_SPAN_TRIPS = 8
@@ -97,7 +99,6 @@ class Arena:
         operands = [self._place(self._operand_stream(each)) for each in problem.operands]
         exchange_bytes = plan.owned_warps * (plan.cluster_chunks - 1) * plan.warp_sum_bytes
         self._grow_to(round_up(exchange_bytes, SWIZZLE_PERIOD_BYTES))
-        self.staging = self._staging()
         scales = [self._scale_stream(*each) for each in problem.scaled("by the instruction")]
         if plan.stages_promotion_scales:
             scales += [self._promotion_stream(*each) for each in problem.scaled("by promotion")]
@@ -105,9 +106,12 @@ class Arena:
         """For each trip."""
         self.span_trips = self._span_trips() if any(each.granule for each in scales) else 1
         """How many trips' scales are carried at once."""
+        self.span_scales = self.span_trips * self.carried_scales
         laps = 2 if self.span_trips > 1 else 1
         self.scale_slots = laps * stages
-        scales = [self._place(self._skewed(each), laps) for each in scales]
+        scales = list(map(self._skewed, scales))
+        self.staging = self._staging(self.scale_slots * sum(each.stage_bytes for each in scales))
+        scales = [self._place(each, laps) for each in scales]
         self.streams = (*operands, *scales)
         self.stage_bytes = sum(each.stage_bytes for each in (*operands, *scales * laps))
         self._grow_to(self.staging.start_bytes + plan.math_warps * self.staging.warp_bytes)
@@ -150,7 +154,7 @@ class Arena:
             stage_bytes=round_up(stream.stage_bytes - skew_bytes, LINE_BYTES) + skew_bytes
         )
 
-    def _staging(self) -> Staging:
+    def _staging(self, scale_bytes: int) -> Staging:
         """A buffer is as much of a warp's tile as is contiguous in `out`, a line wide at most."""
         plan, (rows, columns), (band, _) = self._plan, self._plan.stored_warp_tile, self._plan.unit
         contiguous = plan.footprint.alignments[1]
@@ -158,7 +162,12 @@ class Arena:
         if plan.specialised:
             tallest = band if plan.team[0] > 1 else largest_power_of_two_in(rows, _TALLEST_BUFFER)
             tile = SharedTile(tallest, width_bytes, width_bytes, swizzled=True)
-            buffers = min(2, rows * columns * plan.staged.bits // 8 // tile.size_bytes)
+            pieces = rows * columns * plan.staged.bits // 8 // tile.size_bytes
+            # A second buffer is worth less than another stage.
+            room_bytes = (
+                plan.target.shared_bytes - self.size_bytes - scale_bytes - _SMALL_PARTS_BYTES
+            )
+            buffers = min(2, pieces, max(1, room_bytes // (plan.math_warps * tile.size_bytes)))
             return Staging(tile, buffers, self._take(plan.math_warps * buffers * tile.size_bytes))
         room = self.size_bytes // (plan.math_warps * width_bytes)
         heights = (each for each in range(band, min(rows, room) + 1, band) if rows % each == 0)

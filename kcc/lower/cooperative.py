@@ -68,7 +68,7 @@ class CooperativePipeline:
         compute(None)
 
     def multiply(
-        self, origin: Origin, place: None, near_end: Callable[[], None]
+        self, origin: Origin, place: None, load_ahead: Callable[[], None]
     ) -> tuple[WarpTile, None]:
         context, plan, build = self._context, self._context.plan, self._context.build
         player, trip = _Player(context, origin), schedule_trip(plan)
@@ -92,10 +92,10 @@ class CooperativePipeline:
         main_trips = ((trips - 1) // unroll * unroll).named("main_trips")
         state = build.loop(0, main_trips, unroll, main, state, name="trip", never_empty=True)
         if unroll == 1:
-            last = _last_trip(trip, _Call(near_end))
+            last = _last_trip(trip, _Call(load_ahead))
             state = player.play(last, state, main_trips, main_trips)
         else:
-            near_end()
+            load_ahead()
             state = build.loop(main_trips, trips, 1, drain, state, name="trip", never_empty=True)
         # The sink reuses the ring.
         player.arrive(state.copies.values(), drains=True)
@@ -120,10 +120,10 @@ def _serving(events: Iterable[Event], is_real: Callable[[int], bool]) -> Iterabl
             yield event
 
 
-def _last_trip(trip: Trip, near_end: _Call) -> list[Event | _Call]:
-    """What `near_end` loads takes the registers that the next trip's first fragments would."""
+def _last_trip(trip: Trip, load_ahead: _Call) -> list[Event | _Call]:
+    """What `load_ahead` loads takes the registers that the next trip's first fragments would."""
     events: list[Event | _Call] = [*_serving(trip.events, lambda ahead: ahead == 0)]
-    events.insert(events.index(trip.steps[-1].multiplies[0]), near_end)
+    events.insert(events.index(trip.steps[-1].multiplies[0]), load_ahead)
     return events
 
 

@@ -139,8 +139,8 @@ class Plan:
     @cached_property
     def scale_warps(self) -> int:
         """Those that carry scales to the ring."""
-        scales = self.arena.carried_scales * self.arena.span_trips
-        return min(self.spare_warps, -(-scales // SCALES_IN_A_WARP)) * self.specialised
+        wanted = -(-2 * self.arena.span_scales // SCALES_IN_A_WARP)  # Full ones tend to spill.
+        return min(self.spare_warps, wanted) * self.specialised
 
     @property
     def spare_warps(self) -> int:

@@ -16,7 +16,7 @@ SPARE_REGISTERS = 32
 """What addresses, counters and the epilogue need beside the tiles, so that nothing spills."""
 _HANDOVER_REGISTERS = 16
 """What taking turns, or adding other workgroups' sums, needs beside those."""
-_FEW_SCALES = 160
+_FEW_SCALES = 576
 TENSOR_MEMORY_READ = 32
 """The most columns that one read of tensor memory takes."""
 
@@ -36,8 +36,8 @@ class Budget:
         wanted = min(self.sums + self.working + spare, registers.per_thread)
         self.rebalances = plan.specialised and self.at_launch < wanted
         """Whether the warps that load give up registers to the others."""
-        busy = plan.problem.operands[0].gathered or plan.arena.carried_scales > _FEW_SCALES
-        self.of_loaders = 56 if busy else 40
+        busy = plan.problem.operands[0].gathered or plan.arena.span_scales > _FEW_SCALES
+        self.of_loaders = 56 if busy else 40 if plan.service_warps > 1 else 24
         self.scales_in_flight = 8 if self.rebalances or self.at_launch < 160 else 32
         """For each lane of a warp that carries them."""
         self.limit = self.at_launch
@@ -88,7 +88,7 @@ class Budget:
         return total
 
     def _epilogue(self) -> int:
-        """What it loads before the last multiply. Where there are fragments, it takes theirs."""
+        """What it loads ahead of the multiplies. Where there are fragments, it takes theirs."""
         plan, problem = self._plan, self._plan.problem
         if not plan.specialised or plan.reduces_later:
             return 0

@@ -27,11 +27,11 @@ class Pipeline(Protocol):
         """Have the warps that hold accumulators call `compute` with their place in the ring."""
 
     def multiply(
-        self, origin: Origin, place: Any, near_end: Callable[[], None]
+        self, origin: Origin, place: Any, load_ahead: Callable[[], None]
     ) -> tuple[WarpTile, Any]:
         """Sum one tile over its share of K, and return the new place in the ring.
 
-        It calls `near_end` once, while enough multiplies remain to hide a load.
+        It calls `load_ahead` once, while enough multiplies remain to hide a load.
         """
 
 
@@ -59,11 +59,11 @@ def _matmul(plan: Plan, symbol: str) -> Kernel:
             return place, sink.store(corner, sums, stores)
         epilogue = Epilogue(context, plan.footprint, corner)
 
-        def near_end() -> None:
+        def load_ahead() -> None:
             epilogue.load()
             sink.load(corner)
 
-        sums, place = pipeline.multiply(origin, place, near_end)
+        sums, place = pipeline.multiply(origin, place, load_ahead)
 
         def store(totals: WarpTile) -> list[Value]:
             return sink.store(corner, epilogue.applied_to(totals), stores)

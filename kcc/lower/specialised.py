@@ -61,9 +61,10 @@ class SpecialisedPipeline:
             issuer.close()
 
     def multiply(
-        self, origin: Origin, place: Any, near_end: Callable[[], None]
+        self, origin: Origin, place: Any, load_ahead: Callable[[], None]
     ) -> tuple[WarpTile, Any]:
-        return (self._turns or self._matrix).multiply(origin, place, near_end)
+        load_ahead()  # A last trip may be far too short to hide a load.
+        return (self._turns or self._matrix).multiply(origin, place)
 
     def _set_up(self, loaders: Loaders) -> None:
         context, plan, build = self._context, self._plan, self._build

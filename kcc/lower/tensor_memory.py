@@ -9,7 +9,6 @@ half of B.
 Formats: PTX ISA, "Instruction descriptor" and "Block Scaling" of `tcgen05.mma`.
 """
 
-from collections.abc import Callable
 from functools import cache
 from itertools import product
 from typing import NamedTuple
@@ -217,10 +216,7 @@ class TensorMemoryMatrix:
 
     # The warps that finish the sums.
 
-    def multiply(
-        self, origin: Origin, place: Place, near_end: Callable[[], None]
-    ) -> tuple[WarpTile, Place]:
-        near_end()
+    def multiply(self, origin: Origin, place: Place) -> tuple[WarpTile, Place]:
         if not self._plan.promotion_depth:
             return self._reader(place), self._sums.advance(place)
         context, plan, build = self._context, self._plan, self._build

@@ -4,7 +4,6 @@ They read one ring, each skipping the other's stages. A barrier's parity cannot 
 ring from the lap after next, so a set starts only when the other has had its last stage.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from kcc.ir import Index, Value
@@ -35,17 +34,12 @@ class Turns:
         place = self._ring.skip(self._ring.first_to_read(), turn * self._context.trips)
         return Turn(place, turn ^ 1)
 
-    def multiply(
-        self, origin: Origin, turn: Turn, near_end: Callable[[], None]
-    ) -> tuple[WarpTile, Turn]:
+    def multiply(self, origin: Origin, turn: Turn) -> tuple[WarpTile, Turn]:
         context = self._context
-
-        def hand_over() -> None:
-            self._ring.arrive(self._barrier(context.turn ^ 1))
-            near_end()
-
         context.wait_for_phase(self._barrier(context.turn), turn.parity)
-        sums, place = self._matrix.multiply(origin, turn.place, hand_over)
+        sums, place = self._matrix.plain_sum(
+            turn.place, lambda: self._ring.arrive(self._barrier(context.turn ^ 1))
+        )
         return sums, Turn(self._ring.skip(place, context.trips), turn.parity ^ 1)
 
     def _barrier(self, turn: Index) -> Index:

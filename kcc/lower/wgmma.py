@@ -2,10 +2,11 @@
 
 A plain sum stays in the instruction's accumulators for all of K, with one trip always in flight.
 A promoted sum takes one band at a time and waits for it; meanwhile the matrix unit serves the other
-warps.
+warps, and this one opens the next stage, so that only its additions lie between two sums.
 """
 
 from collections.abc import Callable
+from functools import partial as bind
 from itertools import product
 from typing import NamedTuple
 
@@ -15,8 +16,11 @@ from kcc.lower.context import Context, Origin, WarpTile
 from kcc.lower.descriptors import Descriptor
 from kcc.lower.layouts import Spread
 from kcc.lower.ring import Place, Ring
-from kcc.lower.scales import Promotion
+from kcc.lower.scales import Promotion, PromotionScales
 from kcc.lower.weights import Weights
+
+_STEPS_IN_A_BATCH = 4
+"""The matrix unit starts on these while the next are widened."""
 
 _Tiles = tuple[Callable[[int, int], Value], Callable[[int, int], Value]]
 """For the first and the second operand, from a row and a depth to what the instruction takes."""
@@ -33,6 +37,8 @@ class _Plain(NamedTuple):
 class _Promoted(NamedTuple):
     totals: dict[tuple[int, int], Value]
     place: Place
+    scales: PromotionScales | None
+    """Those at `place`, if the trip before has already waited for it."""
 
 
 class Wgmma:
@@ -54,15 +60,12 @@ class Wgmma:
     def open(self) -> None:
         self._build.emit("cluster.sync" if self._plan.cluster_size > 1 else "workgroup.sync")
 
-    def multiply(
-        self, origin: Origin, place: Place, near_end: Callable[[], None]
-    ) -> tuple[WarpTile, Place]:
-        if not self._plan.promotion_depth:
-            return self._plain(place, near_end)
-        near_end()  # Nothing is in flight after the loop.
-        return self._promoted(origin, place)
+    def multiply(self, origin: Origin, place: Place) -> tuple[WarpTile, Place]:
+        if self._plan.promotion_depth:
+            return self._promoted_sum(origin, place)
+        return self.plain_sum(place, lambda: None)
 
-    def _plain(self, place: Place, near_end: Callable[[], None]) -> tuple[WarpTile, Place]:
+    def plain_sum(self, place: Place, all_issued: Callable[[], None]) -> tuple[WarpTile, Place]:
         build, ring = self._build, self._ring
 
         def trip(index: Value, state: _Plain) -> _Plain:
@@ -84,7 +87,7 @@ class Wgmma:
         unset = [build.value("undefined", result=self._type) for _ in self._bands]
         first = _Plain(unset, place, place.stage, build.constant(0, MULTIPLIED))
         last = build.loop(0, self._context.trips, 1, trip, first, name="trip", never_empty=True)
-        near_end()
+        all_issued()
         build.emit("wait", last.busy)
         sums = [build.value("wgmma.result", each) for each in last.sums]
         if self._plan.is_persistent or self._plan.ring_sharers > 1:  # Or no loader awaits it.
@@ -95,23 +98,34 @@ class Wgmma:
 
         return at, last.place
 
-    def _promoted(self, origin: Origin, place: Place) -> tuple[WarpTile, Place]:
+    def _promoted_sum(self, origin: Origin, place: Place) -> tuple[WarpTile, Place]:
         context, plan, build, ring = self._context, self._plan, self._build, self._ring
         promotion = Promotion(context, context.warp_corner(origin))
         rounds = list(product(range(0, plan.schedule.tile[2], plan.promotion_depth), self._bands))
+        widened = plan.problem.operands[1].widened
+
+        def open_stage(place: Place) -> PromotionScales:
+            self._acquire(place)
+            return promotion.read(ring.scale_slot(place))
 
         def trip(index: Value, state: _Promoted) -> _Promoted:
-            self._acquire(state.place)
-            scales = promotion.read(ring.scale_slot(state.place))
-            tiles, totals = self._tiles(state.place.stage), dict(state.totals)
+            scales, following = state.scales, ring.advance(state.place)
+            if scales is None:
+                scales = open_stage(state.place)
+            tiles, totals, ahead = self._tiles(state.place.stage), dict(state.totals), None
             # Each round overwrites the last, whose additions are pinned before it. Left free, they
             # drift to the end of the trip, with every round's registers still in use.
             partial = build.value("undefined", result=self._type)
             for start, band in rounds:
-                partial = self._partial_sum(partial, tiles, band, start)
-                if (start, band) == rounds[-1]:
-                    # One lane's arrival must speak for every lane's reads.
-                    if scales or plan.problem.operands[1].widened:
+                partial, issued = self._start_sum(partial, tiles, band, start)
+                is_last = (start, band) == rounds[-1]
+                if is_last and not widened:  # The last trip opens its own stage again.
+                    choose = bind(build.select, index + 1 < context.trips)
+                    ahead = open_stage(Place(*map(choose, following, state.place)))
+                build.emit("wait", issued)
+                partial = build.value("wgmma.result", partial)
+                if is_last:
+                    if scales or widened:  # One lane's arrival must speak for every lane's reads.
                         build.emit("warp.sync")
                     ring.release(state.place.stage)
                 add = promotion.adder(scales, start)
@@ -119,22 +133,26 @@ class Wgmma:
                     if position[self._first] // self._band_rows == band:
                         total = add(totals[position], self._element(partial, *position), *position)
                         totals[position] = build.value("pin.value", total)
-            return _Promoted(totals, ring.advance(state.place))
+            return _Promoted(totals, following, ahead)
 
         zeros = dict.fromkeys(product(*plan.footprint.offsets), build.constant(0, F32))
-        first = _Promoted(zeros, place)
+        first = _Promoted(zeros, place, None if widened else open_stage(place))
         last = build.loop(0, context.trips, 1, trip, first, name="trip", never_empty=True)
         return lambda row, column: last.totals[row, column], last.place
 
-    def _partial_sum(self, partial: Value, tiles: _Tiles, band: int, start: int) -> Value:
+    def _start_sum(
+        self, partial: Value, tiles: _Tiles, band: int, start: int
+    ) -> tuple[Value, Value]:
+        """A partial sum, and the token that says when it is ready."""
         build, plan = self._build, self._plan
         depths = range(start, start + plan.promotion_depth, plan.step_depth)
-        operands = [self._operands(tiles, band, depth) for depth in depths]
-        build.emit("wgmma.fence")
-        for number, each in enumerate(operands):
-            partial = self._issue(partial, each, build.constant(int(number > 0), I1))
-        build.emit("wait", build.value("wgmma.commit"))
-        return build.value("wgmma.result", partial)
+        for first in range(0, len(depths), _STEPS_IN_A_BATCH):
+            batch = depths[first : first + _STEPS_IN_A_BATCH]
+            operands = [self._operands(tiles, band, depth) for depth in batch]
+            build.emit("wgmma.fence")
+            for number, each in enumerate(operands, first):
+                partial = self._issue(partial, each, build.constant(int(number > 0), I1))
+        return partial, build.value("wgmma.commit")
 
     def _acquire(self, place: Place) -> None:
         self._ring.wait_until_full(place)
