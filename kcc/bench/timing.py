@@ -18,6 +18,8 @@ _TURN_US = 1000
 """A graph is at least this long, so that starting it is a small part of its time."""
 _MAX_LAUNCHES = 1024
 _IDLE_PER_BUSY = 3
+_HEAD_START_CYCLES = 600_000
+"""The card spins while the host sends the graph, which would add tens of microseconds to a turn."""
 
 Calls = Sequence[Callable[[], object]]
 """One call for each set of tensors."""
@@ -55,6 +57,7 @@ def _capture(calls: Calls, rounds: int) -> Any:
 
 def _replay_us(graph: Any) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HEAD_START_CYCLES)
     start.record()
     graph.replay()
     end.record()

@@ -36,7 +36,8 @@ def _header(kernel: Kernel, parameters: Sequence[str]) -> str:
         for text, value in zip(parameters, kernel.body.arguments, strict=True)
     )
     # ptxas ignores setmaxnreg unless it knows the register count at entry, which these two fix.
-    attributes = f'convergent "nvvm.reqntid"="{kernel.threads}" "nvvm.minctasm"="1"'
+    attributes = f'convergent "nvvm.reqntid"="{kernel.threads}"'
+    attributes += f' "nvvm.minctasm"="{kernel.resident_workgroups}"'
     if kernel.cluster_size > 1:
         attributes += f' "nvvm.cluster_dim"="{kernel.cluster_size},1,1"'
     return (

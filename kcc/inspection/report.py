@@ -8,9 +8,9 @@ from typing import Any
 
 from kcc.inspection.dialects import Dialect, Group
 from kcc.inspection.loops import ControlFlow, Loop
-from kcc.inspection.occupancy import Occupancy, occupancy
 from kcc.manifest import Resources
 from kcc.targets import TARGETS
+from kcc.targets.occupancy import Occupancy, occupancy
 
 
 @dataclass(frozen=True)

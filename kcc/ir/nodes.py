@@ -52,3 +52,5 @@ class Kernel:
     """Its arguments are the kernel's parameters."""
     boxes: Mapping[Value, Box]
     """Of those that are tensor maps."""
+    resident_workgroups: int = 1
+    """How many must fit on a unit at once, which bounds its registers."""

@@ -164,10 +164,9 @@ class Arena:
             tile = SharedTile(tallest, width_bytes, width_bytes, swizzled=True)
             pieces = rows * columns * plan.staged.bits // 8 // tile.size_bytes
             # A second buffer is worth less than another stage.
-            room_bytes = (
-                plan.target.shared_bytes - self.size_bytes - scale_bytes - _SMALL_PARTS_BYTES
-            )
-            buffers = min(2, pieces, max(1, room_bytes // (plan.math_warps * tile.size_bytes)))
+            taken_bytes = self.size_bytes + scale_bytes + _SMALL_PARTS_BYTES
+            room = (plan.target.shared_bytes - taken_bytes) // (plan.math_warps * tile.size_bytes)
+            buffers = min(2, pieces, max(1, room))
             return Staging(tile, buffers, self._take(plan.math_warps * buffers * tile.size_bytes))
         room = self.size_bytes // (plan.math_warps * width_bytes)
         heights = (each for each in range(band, min(rows, room) + 1, band) if rows % each == 0)

@@ -24,6 +24,8 @@ from kcc.lower.registers import SPARE_REGISTERS
 
 Pins = Mapping[str, Any]
 """The schedule keys that the user gave."""
+Scope = Mapping[str, Sequence[Any]]
+"""For some keys, the values to consider."""
 
 DEFAULT_WAIT_HINT = 50_000
 _FEWEST_SPARE_REGISTERS = 8
@@ -50,7 +52,7 @@ def candidates(
         lines = (refusal(f"schedule.{key}", pins[key], limit, None) for key in foreign)
         raise SpecError("\n".join(map(str, lines)))
     for spare_registers in wanted_spare, _FEWEST_SPARE_REGISTERS:
-        if plans := list(_legal(problem, pins, spare_registers, fine)):
+        if plans := list(legal_plans(problem, pins, spare_registers, {}, fine=fine)):
             for stream in plans[0].streams[:2] if pins.get("load") == "dma" else ():
                 if stream.path == "register":
                     limit = f"on {problem.target.name}, this {stream.tensor} needs registers"
@@ -61,16 +63,19 @@ def candidates(
 
 def require_schedule(problem: Problem) -> None:
     """Refuse as `candidates` does with no pins, but without listing every plan."""
-    if not any(_legal(problem, {}, SPARE_REGISTERS)):
+    if not any(legal_plans(problem, {}, SPARE_REGISTERS, {})):
         candidates(problem, {})
+
+
+def line_depth(problem: Problem) -> int:
+    """How much of K fills a line of shared memory."""
+    return LINE_BYTES * 8 // max(operand.shared_bits for operand in problem.operands)
 
 
 def _options(problem: Problem, pins: Pins, fine: bool = False) -> dict[str, Sequence[Any]]:
     """The values that kcc considers for each key, in order of preference. Earlier keys hold out
     longer: fewer stages are tried before other warps."""
-    target = problem.target
-    bits = max(operand.shared_bits for operand in problem.operands)
-    line = LINE_BYTES * 8 // bits
+    target, line = problem.target, line_depth(problem)
     common: dict[str, Sequence[Any]] = {
         **({"pair": (True, False)} if target.tensor_memory_columns else {}),
         "split_k": (1,),
@@ -78,11 +83,13 @@ def _options(problem: Problem, pins: Pins, fine: bool = False) -> dict[str, Sequ
     }
     if target.copy_engine == "tensor":
         widths = sorted({*_SIDES, *(_FINE_SIDES if fine else ())})
+        # Few large tiles of two lines fit a ring, which pays only to spare a promoted sum's pauses.
+        deep_sides = 256 if problem.promotion_depth else 128
         common |= {
             "tile": [
                 (m, n, k)
                 for m, n, k in product((64, 128, 192, 256), widths, (line, 2 * line))
-                if k == line or m + n <= 128  # Only small tiles have room for a deep ring of those.
+                if k == line or m + n <= deep_sides
                 if m <= 128 or not problem.operands[0].gathered  # Loaders run out of registers.
             ],
             "cluster": ((1, 1), (2, 1), (1, 2)),
@@ -131,9 +138,12 @@ def _wgmma_options(problem: Problem, pins: Pins, line: int) -> dict[str, Sequenc
     return options
 
 
-def _completions(problem: Problem, pins: Pins, fine: bool = False) -> Iterator[Iterator[Plan]]:
+def _completions(
+    problem: Problem, pins: Pins, scope: Scope, fine: bool = False
+) -> Iterator[Iterator[Plan]]:
     """For each tile and cluster, the plans that agree with `pins`, best first."""
-    options = _options(problem, pins, fine) | {key: (value,) for key, value in pins.items()}
+    options = {**_options(problem, pins, fine), **scope}
+    options |= {key: (value,) for key, value in pins.items()}
     if pins.get("prefetch") == 0 and "stages" not in pins:
         options["stages"] = (1,)
     if problem.batch_invariant:  # The order in which K is summed follows the tile's depth.
@@ -150,10 +160,10 @@ def _completions(problem: Problem, pins: Pins, fine: bool = False) -> Iterator[I
     return (plans(tile, cluster) for tile, cluster in product(*compared))
 
 
-def _legal(
-    problem: Problem, pins: Pins, spare_registers: int, fine: bool = False
+def legal_plans(
+    problem: Problem, pins: Pins, spare_registers: int, scope: Scope, *, fine: bool = False
 ) -> Iterator[Plan]:
-    for plans in _completions(problem, pins, fine):
+    for plans in _completions(problem, pins, scope, fine):
         for plan in plans:
             violation = first_violation(plan, spare_registers)
             if violation is None:
@@ -164,7 +174,7 @@ def _legal(
 
 def _explain(problem: Problem, pins: Pins) -> SpecError:
     """Report the plan that came nearest, and a change of one key that is known to work."""
-    plans = (plan for plans in _completions(problem, pins) for plan in plans)
+    plans = (plan for plans in _completions(problem, pins, {}) for plan in plans)
     judged = [(first_violation(plan, _FEWEST_SPARE_REGISTERS), plan) for plan in plans]
     kept = max(violation.rules_kept for violation, _ in judged if violation)
     # Of those that fail on the same rule, quote the one that asks for the least.
@@ -181,7 +191,7 @@ def _explain(problem: Problem, pins: Pins) -> SpecError:
         return SpecError(f"{problem.target.name} has no schedule for this spec: {nearest.reason}")
     for key in dict.fromkeys(suspects):
         for value in _neighbours(problem, pins, key):
-            if any(_legal(problem, {**pins, key: value}, SPARE_REGISTERS)):
+            if any(legal_plans(problem, {**pins, key: value}, SPARE_REGISTERS, {})):
                 return refusal(f"schedule.{key}", pins[key], nearest.reason, value)
     limit = f"{nearest.reason}, and no change to one key alone is enough"
     return refusal(f"schedule.{suspects[0]}", pins[suspects[0]], limit, None)

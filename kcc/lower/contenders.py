@@ -1,8 +1,7 @@
 """The plans that are worth timing on a card: more than the planner would risk on its model alone.
 
-They come in families, each a few more pinned keys. The model is trusted to rank the plans of one
-family, and only roughly to compare two. What it says least about, the cluster and the ring, is
-varied only round the plans that prove fastest.
+The model is trusted to rank the plans of one family, and only roughly to compare two. What it says
+least about, the cluster and the ring, is varied only round the plans that prove fastest.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,17 +13,17 @@ from kcc.errors import SpecError
 from kcc.frontend import Spec
 from kcc.lower.candidates import Pins, candidates
 from kcc.lower.cost import Cost
+from kcc.lower.families import families, with_room_for
 from kcc.lower.legality import first_violation
 from kcc.lower.plan import Plan
-from kcc.lower.problem import Problem, Shape, state_problem
+from kcc.lower.problem import Shape, state_problem
+from kcc.lower.registers import SPARE_REGISTERS
 
 _HOPELESS = 2
 """A plan whose modelled time is this many times the best's is not worth a card's time."""
 _DOUBT_PER_RANK = 1.03
 """Each of a family's plans counts as this much slower than the last, so that others get a turn."""
-_SPLITS_IN_A_CLUSTER, _SPLITS_BESIDE_THOSE = (2, 4, 8), (3, 6)
-_WORKGROUPS_PER_UNIT = 1, 2, 3
-_FEWEST_STAGES = 3
+_WORKGROUPS_PER_UNIT = 1, 2, 4
 _MOST_WAVES_TO_SPLIT, _MOST_ROWS_TO_SWAP = 2, 256
 
 
@@ -33,16 +32,19 @@ class Contenders:
         self._problem, self._pins = state_problem(spec), spec.schedule.given()
         self._is_widened = self._problem.operands[1].widened
         self._units = self._problem.target.card.units
-        families = (keys for keys in _families(self._problem) if keys.keys().isdisjoint(self._pins))
-        self._families = [list(map(Cost, self._plans(keys))) for keys in families]
+        others = (
+            family.plans(self._problem, self._pins, SPARE_REGISTERS, thorough=True)
+            for family in families(self._problem, self._pins)
+        )
+        self._families = [list(map(Cost, plans)) for plans in (self._plans({}), *others)]
 
     def at(self, shape: Shape) -> list[Plan]:
         """The best of each family, and then the rest, the likeliest first."""
-        families = [self._ranked(family, shape) for family in self._families]
-        limit = _HOPELESS * min((family[0][0] for family in families if family), default=0)
+        ranked = [self._ranked(family, shape) for family in self._families]
+        limit = _HOPELESS * min((family[0][0] for family in ranked if family), default=0)
         doubted = [
             ((rank > 0, cycles * _DOUBT_PER_RANK**rank), plan)
-            for family in families
+            for family in ranked
             for rank, (cycles, plan) in enumerate(family)
             if cycles <= limit
         ]
@@ -53,18 +55,20 @@ class Contenders:
         """The same tile in other clusters, or with a ring that leaves room for more workgroups."""
         others = {key: value for key, value in schedule.items() if key != "cluster"}
         yield from (plan for plan in self._plans(others) if self._suits(Cost(plan), shape))
-        for plan, sharing in product(self._plans(schedule), _WORKGROUPS_PER_UNIT):
-            target, arena, stages = plan.target, plan.arena, plan.schedule.stages
-            room_bytes = target.shared_bytes_per_unit // sharing - target.shared_bytes_reserved
-            stages += min(0, (room_bytes - arena.size_bytes) // arena.stage_bytes)
-            if stages < min(_FEWEST_STAGES, plan.schedule.stages):
-                continue
-            varied = replace(plan.schedule, stages=self._pins.get("stages", stages))
-            yield Plan(plan.problem, varied)
-            if varied.early_trips is not None and "early_trips" not in self._pins:
-                early = Plan(plan.problem, replace(varied, early_trips=varied.stages))
-                if first_violation(early) is None:
-                    yield early
+        longest = {key: it for key, it in schedule.items() if key not in ("stages", "early_trips")}
+        sharing = (1,) if "stages" in self._pins else _WORKGROUPS_PER_UNIT
+        for plan, workgroups in product(self._plans(longest), sharing):
+            if shared := with_room_for(workgroups, plan, self._pins):
+                yield from self._early_or_not(shared)
+
+    def _early_or_not(self, plan: Plan) -> Iterator[Plan]:
+        if plan.schedule.early_trips is None or "early_trips" in self._pins:
+            yield plan
+            return
+        for trips in 0, plan.schedule.stages:
+            varied = Plan(plan.problem, replace(plan.schedule, early_trips=trips))
+            if first_violation(varied) is None:
+                yield varied
 
     def _plans(self, keys: Pins) -> list[Plan]:
         with suppress(SpecError):  # Those keys do not suit this problem, or its pins.
@@ -95,21 +99,3 @@ class Contenders:
             "swap": schedule.swap and m > _MOST_ROWS_TO_SWAP and not self._is_widened,
         }
         return all(key in self._pins for key, holds in is_pointless.items() if holds)
-
-
-def _families(problem: Problem) -> Iterator[Pins]:
-    """A swap or a split changes the order of summation, which `batch_invariant` fixes."""
-    hopper = problem.target.has_wgmma
-    sides: list[Pins] = [{}]
-    splits: list[Pins] = [{}]
-    if hopper:
-        yield {"ping_pong": True}
-    if problem.operands[1].widened:  # One set of warps leaves the unit idle while it converts.
-        sides += [{"warps": (1, 4)}, {"warps": (1, 16)}]
-    elif hopper and not problem.batch_invariant:
-        sides.append({"swap": True})
-    if not problem.batch_invariant:
-        in_cluster = {"reduction": "cluster"} if hopper else {}
-        splits += [{"split_k": count, **in_cluster} for count in _SPLITS_IN_A_CLUSTER]
-        splits += [{"split_k": count} for count in _SPLITS_BESIDE_THOSE]
-    yield from ({**side, **split} for side, split in product(sides, splits))

@@ -28,12 +28,14 @@ from kcc.lower.problem import Operand, Problem
 from kcc.lower.registers import Budget
 from kcc.targets import Target
 from kcc.targets.facts import SCHEDULERS_PER_UNIT, Bases, Fragment
+from kcc.targets.occupancy import occupancy
 
 Tile = tuple[int, int, int]
 
 SCALE_BLOCK_COLUMNS = 4
 """Of tensor memory, for a block of 128 rows by 4 scales."""
 _FEWEST_TENSOR_MEMORY_COLUMNS = 32
+_MOST_RESIDENT = 4
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,9 @@ class Plan:
     @cached_property
     def scale_warps(self) -> int:
         """Those that carry scales to the ring."""
-        wanted = -(-2 * self.arena.span_scales // SCALES_IN_A_WARP)  # Full ones tend to spill.
-        return min(self.spare_warps, wanted) * self.specialised
+        needed = -(-self.arena.span_scales // SCALES_IN_A_WARP) * self.specialised
+        is_free = needed and self.registers.rebalances  # The whole group is launched anyway.
+        return self.spare_warps if is_free else min(self.spare_warps, needed)
 
     @property
     def spare_warps(self) -> int:
@@ -158,6 +161,14 @@ class Plan:
         # Registers move only between whole groups of warps.
         warps = SCHEDULERS_PER_UNIT if self.registers.rebalances else self.service_warps
         return self.math_threads + warps * self.target.warp_lanes
+
+    @cached_property
+    def resident_workgroups(self) -> int:
+        """How many the assembler must leave room for on a unit. Only Hopper's has been timed."""
+        if not self.target.has_wgmma:
+            return 1
+        found = occupancy(self.target, self.threads, self.registers.lean, self.arena.size_bytes)
+        return min(found.workgroups, _MOST_RESIDENT)
 
     @cached_property
     def cluster(self) -> ClusterLayout:

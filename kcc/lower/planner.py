@@ -4,7 +4,7 @@ The range is sampled on a geometric grid. Plans are added greedily, each the one
 the mean time over the samples, until another would gain too little to be worth its build.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
 from math import log
 from statistics import fmean
@@ -12,6 +12,7 @@ from statistics import fmean
 from kcc.frontend import Spec
 from kcc.lower.candidates import Pins, candidates
 from kcc.lower.cost import Cost
+from kcc.lower.families import families
 from kcc.lower.plan import Plan, Tile
 from kcc.lower.problem import Extent, Problem, Shape, state_problem
 from kcc.lower.registers import SPARE_REGISTERS
@@ -22,7 +23,7 @@ MAX_KERNELS = 8
 _WORTHWHILE_GAIN = 0.003
 _CAUTION_REGISTERS = 16
 _SAMPLES = 160
-_USUAL = {"m": (16, 16384), "n": (512, 32768), "k": (1024, 16384)}
+_USUAL = {"m": (1, 16384), "n": (512, 32768), "k": (1024, 16384)}
 """Where the layers of served models lie. A range is sampled where it overlaps this."""
 
 
@@ -35,8 +36,7 @@ def choose_plans(
     """
     problem, pins = state_problem(spec), spec.schedule.given()
     limit = 1 if "tile" in pins else MAX_KERNELS
-    # A tuned kernel serves no other shapes, so there the least M needs looking after too.
-    samples = _samples(problem, _USUAL | ({"m": (1, _USUAL["m"][1])} if measured else {}))
+    samples = _samples(problem)
     shapes = [each for each in samples if not any(covers(it, each) for it in measured)]
     chosen = _best(problem, pins, failed, shapes or samples[-1:], limit)
     if "load" in pins or not any(_falls_short(plan, alone=limit == 1) for plan in chosen):
@@ -62,9 +62,10 @@ def _best(
     problem: Problem, pins: Pins, failed: Sequence[set[Tile]], shapes: list[Shape], limit: int
 ) -> tuple[Plan, ...]:
     # One failure may be that tile's own. More mean that the estimate of registers is too low.
-    plans = candidates(
-        problem, pins, SPARE_REGISTERS + _CAUTION_REGISTERS * max(0, len(failed) - 1)
-    )
+    spare_registers = SPARE_REGISTERS + _CAUTION_REGISTERS * max(0, len(failed) - 1)
+    plans = candidates(problem, pins, spare_registers, fine=bool(problem.extents["n"].fixed))
+    for family in families(problem, pins) if "tile" not in pins else ():
+        plans += family.plans(problem, pins, spare_registers)
     plans = [
         plan for plan in plans if not any(plan.schedule.tile in each for each in failed)
     ] or plans
@@ -75,11 +76,11 @@ def _best(
     return tuple(plans[index] for index in _cover(times, limit))
 
 
-def _samples(problem: Problem, usual: Mapping[str, tuple[int, int]]) -> list[Shape]:
+def _samples(problem: Problem) -> list[Shape]:
     free = [name for name, extent in problem.extents.items() if extent.fixed is None]
     count = min(40, round(_SAMPLES ** (1 / max(1, len(set(free) - {"k"})))))
     m, n, k = (
-        _sample(extent, *usual[name], 2 if name == "k" else count)
+        _sample(extent, *_USUAL[name], 2 if name == "k" else count)
         for name, extent in problem.extents.items()
     )
     return list(product(m, n, k))

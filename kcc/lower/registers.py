@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 SPARE_REGISTERS = 32
 """What addresses, counters and the epilogue need beside the tiles, so that nothing spills."""
+_LEAN_SPARE_REGISTERS = 24
+_MARGIN_REGISTERS = 8
+"""Taking the loaders' registers costs nothing, so it is done before they are surely needed."""
 _HANDOVER_REGISTERS = 16
 """What taking turns, or adding other workgroups' sums, needs beside those."""
 _FEW_SCALES = 576
@@ -28,21 +31,22 @@ class Budget:
         self.sums = prod(plan.warp_tile) // plan.target.warp_lanes if held else 0
         self.working = self._fragments() + self._streams() + self._scales() + self._epilogue()
         """All else that lives through the K loop."""
-        share = registers.per_scheduler // -(
-            -(plan.math_warps + plan.service_warps) // SCHEDULERS_PER_UNIT
-        )
+        groups = -(-plan.math_warps // SCHEDULERS_PER_UNIT)
+        share = registers.per_scheduler // (groups + plan.specialised)
         self.at_launch = min(registers.per_thread, share - share % registers.granule)
         spare = SPARE_REGISTERS + _HANDOVER_REGISTERS * (plan.turns * plan.cluster_chunks > 1)
-        wanted = min(self.sums + self.working + spare, registers.per_thread)
+        wanted = min(self.sums + self.working + spare + _MARGIN_REGISTERS, registers.per_thread)
         self.rebalances = plan.specialised and self.at_launch < wanted
         """Whether the warps that load give up registers to the others."""
         busy = plan.problem.operands[0].gathered or plan.arena.span_scales > _FEW_SCALES
-        self.of_loaders = 56 if busy else 40 if plan.service_warps > 1 else 24
+        only_tma = not plan.arena.carried_scales and not plan.sum_stages
+        self.of_loaders = 56 if busy else 24 if only_tma else 40
         self.scales_in_flight = 8 if self.rebalances or self.at_launch < 160 else 32
         """For each lane of a warp that carries them."""
+        self.lean = min(self.at_launch, self.sums + self.working + _LEAN_SPARE_REGISTERS)
+        """What the assembler can make do with. Left free, it takes up to twice as many."""
         self.limit = self.at_launch
         if self.rebalances:
-            groups = plan.math_warps // SCHEDULERS_PER_UNIT
             share = (self.at_launch * (groups + 1) - self.of_loaders) // groups
             self.limit = share - share % registers.granule
 
@@ -51,7 +55,7 @@ class Budget:
         if plan.sum_stages:
             return TENSOR_MEMORY_READ
         if partitions is None:  # Operands stay in shared memory, but a partial sum is a whole band.
-            widened = plan.problem.operands[1].widened * plan.promotion_depth * 3 // 8
+            widened = plan.problem.operands[1].widened * plan.promotion_depth * 5 // 16
             return self.sums // plan.bands + widened if plan.promotion_depth else 0
         a, b = (
             plan.warp_tile[each.axis]

@@ -49,7 +49,9 @@ def route(plan: Plan, symbols: Sequence[str], claims: Claims = BY_THE_MODEL) -> 
         )
         largest = maximum(threads, _M * chunks(plan))
         requirements.append(_require(at_most(largest, MAX_SIZE), _TOO_LARGE_TO_SPLIT))
-    cycles = claims.cost(cost.cycles(_M, _N, _K, Symbolic("units")), (_M, _N, _K))
+    # Sizes that are fixed fold into constants, which leaves the loader less to work out.
+    m, n, k = (extent.fixed or Symbolic(name) for name, extent in plan.problem.extents.items())
+    cycles = claims.cost(cost.cycles(m, n, k, Symbolic("units")), (_M, _N, _K))
     return Route(
         tuple(requirements), expression(cycles), tuple(launches), expression(workspace_bytes(plan))
     )

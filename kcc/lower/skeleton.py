@@ -6,6 +6,7 @@ for each tile from the work iterator:
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
 from kcc.ir import Kernel, Value, verify
@@ -78,4 +79,5 @@ def _matmul(plan: Plan, symbol: str) -> Kernel:
         sink.finish(stores)
 
     pipeline.run(work, compute)
-    return context.build.finish(symbol, plan.threads, plan.arena.size_bytes, plan.cluster_size)
+    kernel = context.build.finish(symbol, plan.threads, plan.arena.size_bytes, plan.cluster_size)
+    return replace(kernel, resident_workgroups=plan.resident_workgroups)

@@ -13,9 +13,9 @@ from triton.compiler import ASTSource
 
 from kcc.inspection import inspect_file
 from kcc.inspection.dialects import Group
-from kcc.inspection.occupancy import occupancy
 from kcc.runtime.elf import Elf
 from kcc.targets import TARGETS
+from kcc.targets.occupancy import occupancy
 from tests.crosscheck.triton_kernels import pointer_matmul, tma_matmul
 from tests.emit.amd_objects import compile_object, kernel
 from tests.inspection.samples import MFMA_LOOP, MMA_LOOP, assemble

@@ -1,7 +1,7 @@
 import pytest
 
-from kcc.inspection.occupancy import occupancy
 from kcc.targets import TARGETS
+from kcc.targets.occupancy import occupancy
 
 
 @pytest.mark.parametrize(
