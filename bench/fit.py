@@ -14,7 +14,8 @@ import click
 import kcc
 from bench.cases import Case, spec_of
 from kcc.lower.candidates import candidates
-from kcc.lower.cost import FITTED, Cost
+from kcc.lower.cost import Cost
+from kcc.lower.fitted import FITTED
 from kcc.lower.problem import state_problem
 
 DOUBT = 0.015

@@ -55,10 +55,10 @@ class Stream(NamedTuple):
     cluster: ClusterLayout = ClusterLayout(())
     """From the workgroup's own origin if it has no bases, and otherwise from the cluster's."""
     scales: ScaleBlocks | None = None
-    """For scales that the instruction applies, their order in shared memory. `tile` is then the
-    shape that is copied: bands if they are packed already, and otherwise rows."""
+    """For scales that are packed or that the instruction applies, their order in shared memory.
+    `tile` is then the shape that is copied: bands if they are packed, and otherwise rows."""
     granule: int = 0
-    """For scales of promotion, how many rows share one. `tile` has a word for each period."""
+    """For scales of promotion, how many rows share one. Carried, each takes a word."""
 
     @property
     def is_transposed(self) -> bool:
@@ -102,18 +102,19 @@ class Arena:
         scales = [self._scale_stream(*each) for each in problem.scaled("by the instruction")]
         if plan.stages_promotion_scales:
             scales += [self._promotion_stream(*each) for each in problem.scaled("by promotion")]
-        self.carried_scales = sum(each.scale_count for each in scales if each.path == "register")
+        carried = [each for each in scales if each.path == "register"]
+        self.carried_scales = sum(each.scale_count for each in carried)
         """For each trip."""
-        self.span_trips = self._span_trips() if any(each.granule for each in scales) else 1
+        self.span_trips = self._span_trips() if any(each.granule for each in carried) else 1
         """How many trips' scales are carried at once."""
         self.span_scales = self.span_trips * self.carried_scales
-        laps = 2 if self.span_trips > 1 else 1
-        self.scale_slots = laps * stages
-        scales = list(map(self._skewed, scales))
-        self.staging = self._staging(self.scale_slots * sum(each.stage_bytes for each in scales))
-        scales = [self._place(each, laps) for each in scales]
-        self.streams = (*operands, *scales)
-        self.stage_bytes = sum(each.stage_bytes for each in (*operands, *scales * laps))
+        self.scale_slots = stages * min(2, self.span_trips)
+        if plan.stages_promotion_scales:  # Carried ones go last, so that TMA's stay aligned.
+            scales = [*(it for it in scales if it.path == "dma"), *map(self._skewed, carried)]
+        scale_bytes = sum(self._slots(each) * each.stage_bytes for each in scales)
+        self.staging = self._staging(scale_bytes)
+        self.streams = (*operands, *map(self._place, scales))
+        self.stage_bytes = sum(each.stage_bytes for each in operands) + scale_bytes // stages
         self._grow_to(self.staging.start_bytes + plan.math_warps * self.staging.warp_bytes)
         self.unit_scales_bytes = self._take(UNIT_SCALE_BYTES * plan.needs_unit_scales)
         self.ring_barriers_bytes = self._take(2 * stages * BARRIER_BYTES * plan.specialised)
@@ -136,9 +137,12 @@ class Arena:
         self.size_bytes += size_bytes
         return start_bytes
 
-    def _place(self, stream: Stream, laps: int = 1) -> Stream:
-        slots = laps * self._plan.schedule.stages
-        return stream._replace(start_bytes=self._take(slots * stream.stage_bytes))
+    def _place(self, stream: Stream) -> Stream:
+        return stream._replace(start_bytes=self._take(self._slots(stream) * stream.stage_bytes))
+
+    def _slots(self, stream: Stream) -> int:
+        is_carried = stream.granule and stream.path == "register"
+        return self.scale_slots if is_carried else self._plan.schedule.stages
 
     def _span_trips(self) -> int:
         at_once = self._plan.spare_warps * SCALES_IN_A_WARP // self.carried_scales
@@ -230,9 +234,8 @@ class Arena:
     def _scale_stream(self, operand: Operand, scaling: Scaling) -> Stream:
         """By DMA if the tile is whole blocks that are packed already; otherwise byte by byte."""
         plan = self._plan
-        assert plan.problem.instruction.scales
         rows, columns = plan.schedule.tile[operand.axis], plan.schedule.tile[2] // scaling.depth
-        blocks = ScaleBlocks(plan.problem.instruction.scales.block)
+        blocks = plan.problem.scale_blocks
         band_bytes = columns * blocks.rows
         whole = rows % blocks.rows == 0 and columns % blocks.columns == 0
         whole &= not plan.specialised or band_bytes <= MAX_BOX_SIDE * PACKED_ELEMENT_BYTES
@@ -254,6 +257,12 @@ class Arena:
 
     def _promotion_stream(self, operand: Operand, scaling: Scaling) -> Stream:
         tile = self._plan.schedule.tile
+        if scaling.packed:
+            blocks = self._plan.problem.scale_blocks
+            band_bytes = blocks.rows * (tile[2] // scaling.depth) * scaling.dtype.bits // 8
+            bands = SharedTile(tile[operand.axis] // blocks.rows, band_bytes, band_bytes)
+            stream = Stream(operand.scale_name, operand, bands, "dma", 0, scales=blocks, granule=1)
+            return stream._replace(stage_bytes=round_up(bands.size_bytes, LINE_BYTES))
         granule = gcd(
             operand.rows_sharing(scaling),
             tile[operand.axis],

@@ -77,8 +77,9 @@ def matmul_parameters(plan: Plan) -> Iterator[Parameter]:
             1 if plan.scatters else tile.rows, tile.row_bytes, tile.swizzle_bytes, plan.stored.bits
         )
         yield _tensor_map(plan, "out", out, box, out_aligned)
-    for operand, _ in problem.scaled("by promotion"):
-        yield from _pointer(operand.scale_name, matrix(problem, operand.scale_name))
+    for operand, scaling in problem.scaled("by promotion"):
+        if not scaling.packed:
+            yield from _pointer(operand.scale_name, matrix(problem, operand.scale_name))
     if not plan.reduces_later:
         yield from _epilogue_parameters(problem)
     yield from _pointer("out", out)
@@ -141,7 +142,9 @@ def _scalar(name: str, type: Type, value: Number) -> Parameter:
 def _stream_map(plan: Plan, stream: Stream) -> Parameter:
     source, operand, bits = matrix(plan.problem, stream.tensor), stream.operand, stream.element_bits
     if stream.scales:
-        source = source._replace(columns=source.columns // PACKED_ELEMENT_BYTES)
+        assert operand.scaling
+        per_element = PACKED_ELEMENT_BYTES * 8 // operand.scaling.dtype.bits
+        source = source._replace(columns=source.columns // per_element)
     elif operand.is_padded:
         source, bits = source._replace(columns=_K), operand.dtype.bits
     rows, tile = 1 if operand.gathered else plan.box_rows(stream), stream.tile

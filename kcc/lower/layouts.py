@@ -151,7 +151,7 @@ class SharedTile:
 
 @dataclass(frozen=True)
 class ScaleBlocks:
-    """One-byte scales in blocks, each shuffled as a matrix instruction likes to read it.
+    """Scales in blocks, each shuffled as its reader likes. Offsets count scales.
 
     A *band* is a row of blocks. `op.pack` stores each band as one row of a matrix.
     """

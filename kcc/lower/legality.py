@@ -6,8 +6,8 @@ Each rule may assume the ones before it.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kcc.lower.arena import MAX_BOX_SIDE
-from kcc.lower.layouts import CHUNK_BYTES, ScaleBlocks
+from kcc.lower.arena import MAX_BOX_SIDE, PACKED_ELEMENT_BYTES
+from kcc.lower.layouts import CHUNK_BYTES
 from kcc.lower.plan import Plan
 
 SWIZZLE_ROWS = 8
@@ -157,7 +157,12 @@ def _tensor_copies(plan: Plan) -> Iterator[_Rule]:
 
 
 def _wgmma(plan: Plan) -> Iterator[_Rule]:
-    budget, bands = plan.registers, plan.bands
+    budget, bands, widest_bytes = plan.registers, plan.bands, MAX_BOX_SIDE * PACKED_ELEMENT_BYTES
+    yield (
+        all(each.tile.row_bytes <= widest_bytes for each in plan.streams if each.scales),
+        "tile",
+        f"at this k, the packed scales of 64 rows of B exceed a box's {widest_bytes} bytes",
+    )
     needed = budget.sums // bands + _REGISTERS_BESIDE_WGMMA
     yield (
         needed <= budget.at_launch,
@@ -204,8 +209,7 @@ def _cooperation(plan: Plan) -> Iterator[_Rule]:
         "prefetching needs at least 2 stages",
     )
     for operand, scaling in plan.problem.scaled("by the instruction"):
-        assert plan.problem.instruction.scales
-        block = ScaleBlocks(plan.problem.instruction.scales.block).columns * scaling.depth
+        block = plan.problem.scale_blocks.columns * scaling.depth
         straddles = scaling.packed and schedule.tile[2] % block and block % schedule.tile[2]
         yield (
             not straddles,

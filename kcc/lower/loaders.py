@@ -39,7 +39,8 @@ class _Source:
     def corners(self, k_tile: Value) -> Iterator[tuple[Index, Index]]:
         """The row and column of each panel of the whole cluster's tile."""
         stream, tile = self._stream, self._stream.tile
-        k_tile -= self._context.cluster_chunk
+        if stream.is_operand:  # Its layout over the cluster adds the chunk again.
+            k_tile -= self._context.cluster_chunk
         width = tile.panel_width_bytes * 8 // stream.element_bits
         for panel in range(tile.panels):
             if stream.is_transposed:
@@ -100,11 +101,14 @@ class Loaders:
         """
         context, build = self._context, self._build
         with build.when(build.value("elect")):
-            source = _Source(context, self._plan.streams[1], self._work.first_origin())
+            origin = self._work.first_origin()
+            weights = (each for each in self._by_path["dma"] if each.operand.axis)
+            sources = [_Source(context, stream, origin) for stream in weights]
 
             def trip(index: Value, _: None) -> None:
-                for corner in source.corners(context.k_tile(index)):
-                    source.tile.prefetch(*corner, source.box_rows, source.locate)
+                for source in sources:
+                    for corner in source.corners(context.k_tile(index)):
+                        source.tile.prefetch(*corner, source.box_rows, source.locate)
 
             trips = build.value("min", context.trips, self._plan.schedule.early_trips or 0)
             build.loop(0, trips, 1, trip, None, name="trip", never_empty=True)

@@ -10,7 +10,7 @@ from kcc.dtypes import DTYPES, MAX_SIZE, ROW_ALIGNMENT_BYTES, DType
 from kcc.errors import SpecError, refusal
 from kcc.frontend import Scale, Spec
 from kcc.frontend.spec import Epilogue, OperandA, OperandB
-from kcc.lower.layouts import CHUNK_BYTES, round_up
+from kcc.lower.layouts import CHUNK_BYTES, ScaleBlocks, bit_count, round_up
 from kcc.targets import TARGETS, MatrixInstruction, Target
 
 PADDED_VALUES, PADDED_ALIGNMENT_BYTES = 128, 32
@@ -108,6 +108,14 @@ class Problem:
         return ["a"] * self.operands[0].gathered + ["out"] * self.scattered
 
     @property
+    def scale_blocks(self) -> ScaleBlocks:
+        """How packed scales lie: as the instruction reads them, or a team's rows side by side."""
+        if self.instruction.scales:
+            return ScaleBlocks(self.instruction.scales.block)
+        rows = self.instruction.rows * self.instruction.warps
+        return ScaleBlocks(tuple((1 << bit, 0) for bit in range(bit_count(rows))))
+
+    @property
     def has_global_scale(self) -> bool:
         return any(each.dtype.name == "fp8_e4m3" for _, each in self.scaled("by the instruction"))
 
@@ -180,12 +188,16 @@ def _operands(spec: Spec, instruction: MatrixInstruction) -> tuple[Operand, Oper
     a = plain(0, spec.a, int(spec.a.gather or bool(spec.shape.groups)))._replace(
         gathered=spec.a.gather
     )
-    return a, plain(1, spec.b, second_half * spec.epilogue.gated)._replace(
+    b = plain(1, spec.b, second_half * spec.epilogue.gated)._replace(
         interleaved=spec.epilogue.gated,
         transposed=spec.b.layout == "kn",
         widened=widened,
         packed=widened and spec.b.preshuffle,
     )
+    if b.packed and b.scaling and not b.interleaved:  # Packed, TMA can fetch a tile's in one box.
+        fits = b.scaling.rows == 1 and b.scaling.depth and PADDED_VALUES % b.scaling.depth == 0
+        b = b._replace(scaling=b.scaling._replace(packed=bool(fits)))
+    return a, b
 
 
 def _instruction(spec: Spec, target: Target) -> MatrixInstruction:

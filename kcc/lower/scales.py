@@ -15,7 +15,6 @@ from kcc.ir.types import F32, I8, I32, I64
 from kcc.lower.arena import Stream
 from kcc.lower.context import Context, Origin
 from kcc.lower.footprint import Footprint
-from kcc.lower.layouts import ScaleBlocks
 from kcc.lower.problem import Operand, Scaling
 from kcc.lower.rows import RowMap
 
@@ -55,8 +54,7 @@ class ScaleTensor:
         if scaling.depth and scaling.dtype.bits > 8:  # Narrower scales have no infinity.
             inside = context.sizes["k"] > depth
             exists = inside if exists is None else exists & inside
-        type = I8 if scaling.dtype.bits == 8 else Type(scaling.dtype.name)
-        stored = build.value("global.load", self._address(row, depth), result=type)
+        stored = build.value("global.load", self._address(row, depth), result=_type_of(scaling))
         return Loaded(stored.named(self._name), exists)
 
     def _address(self, row: Index, depth: Index) -> Value:
@@ -69,11 +67,14 @@ class ScaleTensor:
         column = build.value("min", depth, context.sizes["k"] - 1) // scaling.depth
         if not scaling.packed:
             return context.element_address(name, row, column, size_bytes, self._group)
-        assert context.plan.problem.instruction.scales
-        blocks = ScaleBlocks(context.plan.problem.instruction.scales.block)
+        blocks = context.plan.problem.scale_blocks
         return context.element_address(
             name, row // blocks.rows, blocks.offset(row, column, 0), 1, self._group
         )
+
+
+def _type_of(scaling: Scaling) -> Type:
+    return I8 if scaling.dtype.bits == 8 else Type(scaling.dtype.name)
 
 
 def as_stored(loaded: Loaded) -> Value:
@@ -105,6 +106,7 @@ class ScaleVector:
     ) -> None:
         self._context, self._build, self._axis = context, context.build, operand.axis
         self._tensor = partial(ScaleTensor, context, operand, scaling, name=name)
+        self._stored = _type_of(scaling)
         self._half = footprint.gate_columns * operand.axis
         self._sites = footprint.sites(operand.axis, operand.rows_sharing(scaling))
         self._own_lane = footprint.lanes(context.lane)[operand.axis]
@@ -123,18 +125,20 @@ class ScaleVector:
             for half, offset in halves
         ]
 
-    def read(self, corner: Index, stream: Stream, stage: Value, period: int) -> list[Loaded]:
-        """From a stage of the ring, for a warp whose part of the tile starts at `corner`."""
-        build, tile = self._build, stream.tile
-        start = stage * stream.stage_bytes + (stream.start_bytes + period * 4)
-        found = []
+    def read(self, corner: Index, stream: Stream, slot: Value, period: int) -> list[Loaded]:
+        """From a slot of the ring, for a warp whose part of the tile starts at `corner`."""
+        build, tile, blocks = self._build, stream.tile, stream.scales
+        start, found = slot * stream.stage_bytes + stream.start_bytes, []
+        type = self._stored if blocks else F32
+        size_bytes, rows = type.bits // 8, tile.rows * (blocks.rows if blocks else 1)
         for offset in self._sites.offsets:
             row = (corner + self._loading_lane + offset) // stream.granule
             if self._sites.lanes == "share":  # Whole warps load, also past the tile's edge.
-                row = build.value("min", row, tile.rows - 1)
-            found.append(
-                Loaded(build.value("shared.load", start + tile.offset(row, 0), result=F32))
-            )
+                row = build.value("min", row, rows - 1)
+            columns = tile.row_bytes // size_bytes
+            place = blocks.offset(row, period, columns) if blocks else row * columns + period
+            address = start + place * size_bytes
+            found.append(Loaded(build.value("shared.load", address, result=type)))
         return found
 
     def lookup(self, loaded: list[Loaded]) -> Lookup:
@@ -176,11 +180,12 @@ class Promotion:
             for depth in range(0, self._tile_depth, period)
         }
 
-    def read(self, stage: Value) -> PromotionScales:
+    def read(self, stage: Value, carried_slot: Value) -> PromotionScales:
         streams = {each.operand.axis: each for each in self._context.plan.streams if each.granule}
         origin = self._context.warp_origin()
+        slots = {axis: stage if it.path == "dma" else carried_slot for axis, it in streams.items()}
         return {
-            (axis, depth): vector.read(origin[axis], streams[axis], stage, depth // period)
+            (axis, depth): vector.read(origin[axis], streams[axis], slots[axis], depth // period)
             for axis, (vector, period) in self._vectors.items()
             for depth in range(0, self._tile_depth, period)
         }

@@ -119,8 +119,8 @@ def _scale_rule(
     shape = [ceil_div(_rows(operand), scaling.rows) if scaling.rows else 1]
     shape += [ceil_div(_K, scaling.depth)] if scaling.depth else []
     alignment_bytes, blocking = scaling.dtype.bits // 8, None
-    if scaling.packed and problem.instruction.scales:
-        blocking = _scale_blocking(ScaleBlocks(problem.instruction.scales.block))
+    if scaling.packed:
+        blocking = _scale_blocking(problem.scale_blocks)
         alignment_bytes = ROW_ALIGNMENT_BYTES
     return _input(operand.scale_name, scaling.dtype, leading, shape, alignment_bytes, blocking)
 

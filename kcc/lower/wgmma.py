@@ -106,7 +106,7 @@ class Wgmma:
 
         def open_stage(place: Place) -> PromotionScales:
             self._acquire(place)
-            return promotion.read(ring.scale_slot(place))
+            return promotion.read(place.stage, ring.scale_slot(place))
 
         def trip(index: Value, state: _Promoted) -> _Promoted:
             scales, following = state.scales, ring.advance(state.place)
