@@ -18,7 +18,8 @@ from bench.cases import SUITE, spec_of
 from kcc.bench.measure import device_name, time_artifacts
 from kcc.bundling.pool import run_in_pool, usable_cores
 from kcc.bundling.task import perform
-from kcc.tuning import CANDIDATES, tune
+from kcc.cli.tune import CANDIDATES
+from kcc.tuning import tune
 
 
 def random_cases(count, seed):

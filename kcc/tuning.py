@@ -29,7 +29,6 @@ Timer = Callable[[Sequence[Artifact], Shape, int], list[float]]
 """Checks each artifact's result at a shape, and gives its microseconds over so many turns."""
 Progress = Callable[[str], None]
 
-CANDIDATES = 32
 _SHORT_TURNS, _LONG_TURNS, _LEADERS = 3, 15, 3
 _REFILLS = 4
 _NOISE = 1.01
@@ -64,7 +63,7 @@ def tune(
     *,
     timer: Timer,
     workers: Workers,
-    candidates: int = CANDIDATES,
+    candidates: int,
     progress: Progress = lambda _: None,
 ) -> Iterator[Result]:
     check_tunable(spec)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -12,6 +13,8 @@ from kcc.cli.specs import STANDARD_OUTPUT, entry_option, job_of, refuse_to_overw
 
 if TYPE_CHECKING:
     from kcc.tuning import Result, Timer
+
+CANDIDATES = 32
 
 
 @click.command("tune")
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
     "--candidates",
     metavar="N",
     type=click.IntRange(min=1),
-    default=32,
+    default=CANDIDATES,
     show_default=True,
     help="Time this many schedules at each shape.",
 )
@@ -46,12 +49,15 @@ def command(
     """
     from kcc.bundling.pool import run_in_pool, usable_cores
     from kcc.files import open_output
+    from kcc.frontend.bundle_file import read_bundle_file
     from kcc.frontend.tuning import check_tunable, print_tuning
     from kcc.tuning import tune, usual_shapes
 
     if output in STANDARD_OUTPUT:
         raise click.UsageError("the times go to standard output; give -o FILE")
     refuse_to_overwrite(output, [spec], "spec")
+    if name is not None:
+        refuse_to_overwrite(output, read_bundle_file(Path(spec), tuned=False).inputs)
     parsed = job_of(spec, name, target, settings, tuned=False).spec
     check_tunable(parsed)
     shapes = shapes or usual_shapes(parsed)

@@ -4,7 +4,6 @@ work      the busiest unit's tiles, at the `Pace` of its slowest resource
 waiting   the tiles that must follow one another, at the pace of one workgroup
 cache     every tile's copies, through L2
 memory    each tensor once
-tail      memory's time for all but the last wave, and then one tile with nothing to overlap it
 edge      the rows of zeros that TMA makes for the last row of tiles
 
 The shape may be symbolic, in which case the result is the expression that the loader ranks by.
@@ -50,16 +49,15 @@ class Cost:
         waiting = ceil_div(waves, plan.resident_workgroups) * tile_wait
         cache = tiles * trips * self._trip_cache_cycles(rows, k) // units
         memory = self._memory_cycles(m, n, k)
-        alone = trips * (
-            max(pace.trip_work_cycles, pace.trip_wait_cycles) * fit.tail_percent // 100
-        )
-        tail = memory * ((waves - 1) * units) // tiles + alone
-        limits = [work, waiting, cache, memory, tail]
+        limits = [work, waiting, cache, memory]
         if plan.specialised and not plan.row_warps:
             limits.append(ceil_div(columns, units) * trips * self._edge_cycles(m))
         shares = work * fit.work_share_percent + waiting * fit.waiting_share_percent
         shares += cache * fit.cache_share_percent
-        cycles = maximum(*limits) + shares // 100 + self._launch_cycles(tiles, units)
+        # Units share memory equally, so those with the most tiles finish late.
+        uneven = memory * (waves * units - tiles) // tiles * fit.uneven_percent // 100
+        gap = (uneven + fit.launch_cycles) * self._crowding_percent(tiles, units)
+        cycles = maximum(*limits) + (shares + gap) // 100 + self._start_cycles(tiles, units)
         if plan.reduces_later:
             partial_bytes = m * n * (4 * plan.schedule.split_k)
             cycles += partial_bytes // (card.cache_bytes_per_cycle * units) + _REDUCTION_CYCLES
@@ -88,8 +86,11 @@ class Cost:
     def _trip_cache_cycles(self, rows: Number, k: Number) -> Number:
         plan, sizes = self.plan, self._pace.operand_bytes
         copies = [stream.cluster.copies for stream in plan.streams[:2]]
+        groups = max(1, plan.problem.groups)
         asked_bytes = sizes[0] // copies[0] + sizes[1] // copies[1]
-        size_bytes = self._merged_bytes(rows) if plan.target.has_wgmma else asked_bytes
+        size_bytes = (
+            self._merged_bytes(ceil_div(rows, groups)) if plan.target.has_wgmma else asked_bytes
+        )
         straddles = minimum(k // 8 * plan.problem.operands[0].dtype.bits % _SECTOR_BYTES, 1)
         size_bytes = maximum(size_bytes, straddles * (2 * asked_bytes))
         return size_bytes // plan.target.card.cache_bytes_per_cycle
@@ -124,15 +125,17 @@ class Cost:
         b_cycles = self._pace.operand_bytes[1] // fit.copy_bytes_per_cycle
         return empty_rows * (plan.layers * fit.empty_row_percent) // 100 + b_cycles
 
-    def _launch_cycles(self, tiles: Number, units: Number) -> Number:
+    def _crowding_percent(self, tiles: Number, units: Number) -> Number:
+        """How much of a next kernel like this one finds no room to wait beside it."""
+        resident = self.plan.resident_workgroups
+        if resident == 1:
+            return 100
+        return 200 - minimum(maximum(units * (resident * 100) // tiles, 100), 200)
+
+    def _start_cycles(self, tiles: Number, units: Number) -> Number:
         plan, pace, fit = self.plan, self._pace, self._fit
-        fill = pace.copy_cycles * (100 + plan.schedule.stages * fit.ring_percent) // 100
-        cycles: Number = fit.start_cycles + fit.launch_cycles + fill + pace.last_store_cycles
+        cycles: Number = fit.start_cycles + pace.copy_cycles + pace.last_store_cycles
         cycles += fit.cluster_cycles * (plan.cluster_size > 1)
-        if plan.resident_workgroups > 1:
-            slots = units * (plan.resident_workgroups * 100) // tiles
-            cycles -= (minimum(maximum(slots, 100), 200) - 100) * fit.launch_cycles // 100
         if plan.schedule.early_trips:  # Coming late, workgroups crowd the first units to be free.
-            swing = fit.early_gain_cycles + fit.early_loss_cycles
-            cycles += fit.early_loss_cycles - at_most(tiles, units) * swing
+            cycles -= at_most(tiles, units) * fit.early_gain_cycles
         return cycles

@@ -53,6 +53,7 @@ class Pace:
         read_bytes = sum(map(prod, zip(self.operand_bytes, readers, strict=True)))
         times = [
             self._matrix_cycles + self._teams * self._rounds * round_cycles + carrying,
+            self._teams * self._rounds * self._widening(fit.widening_alone_cycles),
             read_bytes // plan.target.shared_bytes_per_cycle + fit.trip_cycles,
             self.copy_cycles,
         ]
@@ -65,10 +66,11 @@ class Pace:
             return fit.latency_cycles + self.trip_work_cycles
         times = [fit.latency_cycles // ahead]
         if plan.target.has_wgmma:
-            steps = plan.bands * plan.schedule.tile[2] // plan.step_depth
-            issuing = max(self._matrix_cycles // self._teams, steps * fit.issue_cycles)
-            pause = fit.promotion_pause_cycles + self._widening(fit.widening_pause_cycles)
-            times.append(issuing + self._rounds * pause)
+            times.append(plan.bands * plan.schedule.tile[2] // plan.step_depth * fit.issue_cycles)
+        if self._rounds:
+            pauses = self._rounds * self._widening(fit.widening_pause_cycles)
+            times[-1] = max(times[-1], self._matrix_cycles // self._teams)
+            times[-1] += pauses + fit.opening_pause_cycles
         if plan.scale_warps:
             at_once = plan.registers.scales_in_flight * plan.target.warp_lanes * plan.scale_warps
             batches = -(-plan.arena.span_scales // at_once)

@@ -1,17 +1,13 @@
 """Choose the few plans that together serve a spec's whole range of shapes best.
 
-The range is sampled on a geometric grid. Plans are added greedily, each the one that most lowers
-the mean time over the samples, until another would gain too little to be worth its build.
+The range is sampled on a geometric grid, which the candidates of every family compete to `cover`.
 """
 
 from collections.abc import Sequence
 from itertools import product
-from math import log
-from statistics import fmean
 
 from kcc.frontend import Spec
 from kcc.lower.candidates import Pins, candidates
-from kcc.lower.cost import Cost
 from kcc.lower.families import families
 from kcc.lower.plan import Plan, Tile
 from kcc.lower.problem import Extent, Problem, Shape, state_problem
@@ -19,10 +15,9 @@ from kcc.lower.registers import SPARE_REGISTERS
 from kcc.lower.streams import MAX_SPAN_BYTES, is_spread
 from kcc.lower.tuned import covers
 
-MAX_KERNELS = 8
-_WORTHWHILE_GAIN = 0.003
+MAX_KERNELS = 12
 _CAUTION_REGISTERS = 16
-_SAMPLES = 160
+_SAMPLES = 400
 _USUAL = {"m": (1, 16384), "n": (512, 32768), "k": (1024, 16384)}
 """Where the layers of served models lie. A range is sampled where it overlaps this."""
 
@@ -71,9 +66,9 @@ def _best(
     ] or plans
     if len(plans) == 1:
         return (plans[0],)
-    units = problem.target.card.units
-    times = [[log(cost.cycles_at(shape, units)) for shape in shapes] for cost in map(Cost, plans)]
-    return tuple(plans[index] for index in _cover(times, limit))
+    from kcc.lower.cover import cover  # A pinned schedule is spared NumPy's import.
+
+    return cover(plans, shapes, limit)
 
 
 def _samples(problem: Problem) -> list[Shape]:
@@ -96,16 +91,3 @@ def _sample(extent: Extent, usual_low: int, usual_high: int, count: int) -> list
         unit = 1 << max(0, int(size).bit_length() - 2)
         sizes.add(min(max(round(size / unit) * unit, low), high))
     return sorted(sizes)
-
-
-def _cover(times: list[list[float]], limit: int) -> list[int]:
-    chosen: list[int] = []
-    best = [float("inf")] * len(times[0])
-    while len(chosen) < limit:
-        means = [fmean(map(min, best, row)) for row in times]
-        winner = means.index(min(means))
-        if chosen and fmean(best) - means[winner] < _WORTHWHILE_GAIN:
-            break
-        chosen.append(winner)
-        best = list(map(min, best, times[winner]))
-    return chosen

@@ -66,6 +66,9 @@ class Matmul:
 class Matmuls(dict[str, Matmul]):
     """A bundle's. It is a `dict` so that a compiled function may index it."""
 
+    def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise LaunchError(f"this is a bundle; index it by one of {', '.join(self):.300}")
+
     def __missing__(self, name: str) -> NoReturn:
         raise MissingEntryError(f"the bundle has no {name!r:.140}; it has {', '.join(self):.300}")
 
@@ -78,6 +81,8 @@ def _restore(image: bytes, name: str, device: Literal["gpu", "sim"]) -> Matmul:
 def _tensor(name: str, value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise LaunchError(f"{name} is of type {type(value).__name__}; it must be a torch tensor")
+    if value.layout != torch.strided:
+        raise LaunchError(f"{name} has the layout {value.layout}; it must be dense")
     return value
 
 

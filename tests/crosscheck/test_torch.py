@@ -101,6 +101,7 @@ def bf16(*shape, **keywords):
         ("plain", {"out": bf16(4, N)}, "out is not expected"),
         ("plain", {"rows": 4}, "rows is not expected"),
         ("plain", {"a": [[1.0]]}, "a is of type list; it must be a torch tensor"),
+        ("plain", {"a": bf16(4, K).to_sparse()}, "a has the layout torch.sparse_coo"),
         ("plain", {"a": bf16()}, "a has shape []; it must have at least one axis"),
         ("plain", {"a": torch.zeros(4, K)}, "a has dtype float32; it must be bfloat16"),
         ("plain", {"a": bf16(4 * K + 1)[1:].view(4, K)}, "it must start on a 16-byte boundary"),

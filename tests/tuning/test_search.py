@@ -72,6 +72,13 @@ def test_an_entry_of_a_bundle_file_is_tuned_before_its_file_exists(card):
     assert main(["cache", "explain", "bundle.toml", "--name", "x"]) == 0
 
 
+def test_an_entrys_spec_is_not_overwritten(card, capsys):
+    Path("bundle.toml").write_text('[[kernel]]\nname = "x"\nspec = "spec.toml"')
+    assert main(["tune", "bundle.toml", "--name", "x", "-o", "spec.toml"]) == 2
+    assert "would overwrite spec.toml" in capsys.readouterr().err
+    assert Path("spec.toml").read_text() == SPEC
+
+
 def test_a_failure_keeps_the_old_file(card, capsys):
     def clock(schedule, m):
         raise ToolError("kcc gives wrong results")
