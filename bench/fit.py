@@ -18,9 +18,9 @@ from kcc.lower.cost import Cost
 from kcc.lower.fitted import FITTED
 from kcc.lower.problem import state_problem
 
-DOUBT = 0.015
+DOUBT = 0.008
 """A plan that the model puts this much behind the best counts as 1/e as likely to be chosen."""
-REGRET_WEIGHT, SCALE_WEIGHT = 0.15, 0.1
+REGRET_WEIGHT, SCALE_WEIGHT = 0.6, 0.1
 STEPS = 1.5, 1.5, 1.2, 1.2, 1.2, 1.07, 1.07, 1.03
 
 

@@ -12,7 +12,7 @@ from kcc.errors import ToolError
 from kcc.frontend import Spec
 from kcc.frontend.tuning import TunedCase
 from kcc.ir import Kernel, print_kernel
-from kcc.lower.plan import Plan, Tile
+from kcc.lower.plan import Plan
 from kcc.lower.planner import choose_plans
 from kcc.lower.routes import route
 from kcc.lower.signature import size_rules, tensor_rules
@@ -24,7 +24,7 @@ from kcc.runtime.artifact import pack_artifact
 from kcc.targets import TARGETS
 
 _RESOURCE_KEYS = {"warps", "load", "partitions", "prefetch"}
-_MAX_ATTEMPTS = 5
+_MAX_ATTEMPTS = 6
 
 
 class _Lowered(NamedTuple):
@@ -69,12 +69,12 @@ def emit_text(
 
 def _assemble(spec: Spec, tuning: Sequence[TunedCase]) -> tuple[list[_Lowered], Code]:
     """Only the assembler knows whether a kernel spills. If a chosen one does, choose again."""
-    failed: list[set[Tile]] = []
+    failed: list[list[Plan]] = []
     for _ in range(_MAX_ATTEMPTS):
         lowered = _lower(spec, tuning, failed)
         code = assemble(_all(lowered), TARGETS[spec.target])
         faults = {
-            plan.schedule.tile: f"in {kernel.symbol}, {fault}"
+            plan: f"in {kernel.symbol}, {fault}"
             for plan, kernels, claims in lowered
             for kernel in kernels
             for fault in code.reports[kernel.symbol].faults
@@ -82,7 +82,7 @@ def _assemble(spec: Spec, tuning: Sequence[TunedCase]) -> tuple[list[_Lowered], 
         }
         if not faults or _is_pinned(spec):
             return lowered, code
-        failed.append(set(faults))
+        failed.append(list(faults))
     if spec.schedule.given().keys() & _RESOURCE_KEYS:  # Those left nothing clean to choose.
         return lowered, code
     raise ToolError(
@@ -91,7 +91,9 @@ def _assemble(spec: Spec, tuning: Sequence[TunedCase]) -> tuple[list[_Lowered], 
     )
 
 
-def _lower(spec: Spec, tuning: Sequence[TunedCase], failed: Sequence[set[Tile]]) -> list[_Lowered]:
+def _lower(
+    spec: Spec, tuning: Sequence[TunedCase], failed: Sequence[Sequence[Plan]]
+) -> list[_Lowered]:
     own = choose_plans(spec, failed, [case.shape for case in tuning])
     lowered, uses = [], Counter[str]()
     for plan, claims in tuned_plans(spec, tuning, own).items():

@@ -88,6 +88,8 @@ class TensorMap:
     strides_bytes: tuple[Expression, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
+    fetches_ahead: Expression = 1
+    """Whether a miss in L2 fetches 256 bytes, and not just its own line."""
 
 
 @dataclass(frozen=True)

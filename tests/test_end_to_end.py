@@ -89,11 +89,12 @@ def test_faults_are_reported_for_a_pinned_schedule():
 
 
 def offer_only(monkeypatch, *tiles):
-    def offered(problem, *_):
+    def offered(problem, *_, fine):
         pins = ({"tile": tuple(tile), "cluster": (1, 1)} for tile in tiles)
         return [plan for each in pins for plan in candidates.candidates(problem, each)]
 
     monkeypatch.setattr("kcc.lower.planner.candidates", offered)
+    monkeypatch.setattr("kcc.lower.planner.families", lambda *_: ())
 
 
 def test_a_chosen_schedule_with_a_fault_gives_way_to_the_next_best(monkeypatch):

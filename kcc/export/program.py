@@ -86,7 +86,7 @@ class _Tables:
         if isinstance(argument, Scalar):
             return NULL, argument.size_bytes, self._case(argument.value)
         record = (
-            *self._cases([argument.when, argument.address]),
+            *self._cases([argument.when, argument.address, argument.fetches_ahead]),
             *(DATA_TYPE_OF_BYTES[argument.element_bytes], SWIZZLE_OF_BYTES[argument.swizzle_bytes]),
             len(argument.box),
             *(self._cases(argument.extents), self._cases(argument.strides_bytes), argument.box),

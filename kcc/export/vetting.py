@@ -99,7 +99,8 @@ def _route_faults(manifest: Manifest, route: Route) -> Iterator[str]:
         if not isinstance(each, TensorMap):
             yield from _unknown([each.value], known)
             continue
-        yield from _unknown([each.when, each.address, *each.extents, *each.strides_bytes], known)
+        yield from _unknown([each.when, each.address, each.fetches_ahead], known)
+        yield from _unknown([*each.extents, *each.strides_bytes], known)
         yield from _outside("a tensor map's rank", len(each.box), 1, limit("MAP_RANK"))
         for side in each.box:
             yield from _outside("a side of a box", side, 1)

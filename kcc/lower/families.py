@@ -73,8 +73,9 @@ def with_room_for(workgroups: int, plan: Plan, pins: Pins) -> Plan | None:
     stages = schedule.stages + min(0, (room_bytes - arena.size_bytes) // arena.stage_bytes)
     if stages < _FEWEST_SHARED_STAGES:
         return None
-    # Only a kernel that is slower than memory gains by a head start.
-    problem = plan.problem
-    gains = problem.operands[1].widened and workgroups == 2 and not problem.groups
+    # Only a kernel that is slower than memory gains by a head start. It also makes the next one
+    # come late, which keeps workgroups from crowding a unit, unless they are meant to.
+    problem, are_small = plan.problem, workgroups > 2 and plan.math_warps == 4
+    gains = problem.operands[1].widened and not problem.groups and not are_small
     early_trips = stages if gains and "early_trips" not in pins else schedule.early_trips
     return Plan(problem, replace(schedule, stages=stages, early_trips=early_trips))

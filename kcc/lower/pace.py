@@ -48,11 +48,12 @@ class Pace:
         plan, fit = self._plan, self._fit
         round_cycles = fit.promotion_cycles + self._widening(fit.widening_cycles)
         round_cycles += self._scale_products() * fit.scale_product_cycles
-        carrying = plan.arena.carried_scales * fit.carried_scale_percent // 100 * bool(self._rounds)
+        carrying = plan.arena.carried_scales * fit.carried_scale_percent // 100
+        opening = (carrying + fit.opening_cycles) * bool(self._rounds)
         readers = map(self._readers, plan.problem.operands)
         read_bytes = sum(map(prod, zip(self.operand_bytes, readers, strict=True)))
         times = [
-            self._matrix_cycles + self._teams * self._rounds * round_cycles + carrying,
+            self._matrix_cycles + self._teams * self._rounds * round_cycles + opening,
             self._teams * self._rounds * self._widening(fit.widening_alone_cycles),
             read_bytes // plan.target.shared_bytes_per_cycle + fit.trip_cycles,
             self.copy_cycles,

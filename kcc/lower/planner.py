@@ -9,7 +9,7 @@ from itertools import product
 from kcc.frontend import Spec
 from kcc.lower.candidates import Pins, candidates
 from kcc.lower.families import families
-from kcc.lower.plan import Plan, Tile
+from kcc.lower.plan import Plan
 from kcc.lower.problem import Extent, Problem, Shape, state_problem
 from kcc.lower.registers import SPARE_REGISTERS
 from kcc.lower.streams import MAX_SPAN_BYTES, is_spread
@@ -23,9 +23,9 @@ _USUAL = {"m": (1, 16384), "n": (512, 32768), "k": (1024, 16384)}
 
 
 def choose_plans(
-    spec: Spec, failed: Sequence[set[Tile]] = (), measured: Sequence[Shape] = ()
+    spec: Spec, failed: Sequence[Sequence[Plan]] = (), measured: Sequence[Shape] = ()
 ) -> tuple[Plan, ...]:
-    """`failed` holds, for each earlier attempt, the tiles that did not build cleanly.
+    """`failed` holds, for each earlier attempt, the plans that did not build cleanly.
 
     Shapes near those `measured` have tuned plans, and need none from here.
     """
@@ -54,16 +54,15 @@ def _falls_short(plan: Plan, alone: bool) -> bool:
 
 
 def _best(
-    problem: Problem, pins: Pins, failed: Sequence[set[Tile]], shapes: list[Shape], limit: int
+    problem: Problem, pins: Pins, failed: Sequence[Sequence[Plan]], shapes: list[Shape], limit: int
 ) -> tuple[Plan, ...]:
-    # One failure may be that tile's own. More mean that the estimate of registers is too low.
-    spare_registers = SPARE_REGISTERS + _CAUTION_REGISTERS * max(0, len(failed) - 1)
+    # Two failures may be those tiles' own. More mean that the estimate of registers is too low.
+    spare_registers = SPARE_REGISTERS + _CAUTION_REGISTERS * max(0, len(failed) - 2)
     plans = candidates(problem, pins, spare_registers, fine=bool(problem.extents["n"].fixed))
     for family in families(problem, pins) if "tile" not in pins else ():
         plans += family.plans(problem, pins, spare_registers)
-    plans = [
-        plan for plan in plans if not any(plan.schedule.tile in each for each in failed)
-    ] or plans
+    bad = {(plan.schedule.tile, plan.schedule.warps) for each in failed for plan in each}
+    plans = [it for it in plans if (it.schedule.tile, it.schedule.warps) not in bad] or plans
     if len(plans) == 1:
         return (plans[0],)
     from kcc.lower.cover import cover  # A pinned schedule is spared NumPy's import.

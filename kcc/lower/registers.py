@@ -41,6 +41,8 @@ class Budget:
         busy = plan.problem.operands[0].gathered or plan.arena.span_scales > _FEW_SCALES
         only_tma = not plan.arena.carried_scales and not plan.sum_stages
         self.of_loaders = 56 if busy else 24 if only_tma else 40
+        if plan.row_warps:  # Each lane keeps the address of every eighth row.
+            self.of_loaders = max(56, 40 + plan.schedule.tile[0] // 32 * 8)
         self.scales_in_flight = 8 if self.rebalances or self.at_launch < 160 else 32
         """For each lane of a warp that carries them."""
         self.lean = min(self.at_launch, self.sums + self.working + _LEAN_SPARE_REGISTERS)

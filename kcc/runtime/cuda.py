@@ -22,6 +22,7 @@ CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
 CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 CU_TENSOR_MAP_INTERLEAVE_NONE = 0
+CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2
 CU_TENSOR_MAP_L2_PROMOTION_L2_256B = 3
 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0  # Fills with zeros; the alternative is NaN.
 DATA_TYPE_OF_BYTES = {0: 14, 1: 0, 2: 1, 4: 2, 8: 4}  # ..._DATA_TYPE_16U4_ALIGN16B, _UINT8, ...
@@ -124,7 +125,9 @@ class CudaDevice(GpuDevice):
             (c_uint * rank)(*[1] * rank),
             CU_TENSOR_MAP_INTERLEAVE_NONE,
             SWIZZLE_OF_BYTES[view.swizzle_bytes],
-            CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+            if view.fetches_ahead
+            else CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         encode_tiled = self.driver.library.cuTensorMapEncodeTiled

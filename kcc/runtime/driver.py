@@ -39,6 +39,7 @@ class TiledView:
     strides_bytes: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
+    fetches_ahead: bool = True
 
 
 class Function(Protocol):

@@ -114,7 +114,8 @@ def address_moduli(manifest: Manifest) -> list[tuple[str, int]]:
                     moving.append(argument.value)
                 else:
                     moving.append(argument.address)
-                    fixed += argument.when, *argument.extents, *argument.strides_bytes
+                    fixed += argument.when, argument.fetches_ahead
+                    fixed += *argument.extents, *argument.strides_bytes
     uses = {use for each in moving for use in _address_uses(each) if use[1] != _WHOLE}
     return sorted(uses.union(*map(_address_uses, fixed)))
 
@@ -155,6 +156,7 @@ def argument_of(
             strides_bytes=tuple([evaluate(each, variables) for each in argument.strides_bytes]),
             box=argument.box,
             swizzle_bytes=argument.swizzle_bytes,
+            fetches_ahead=bool(evaluate(argument.fetches_ahead, variables)),
         )
     )
     return lambda variables: encode(evaluate(argument.address, variables))

@@ -55,7 +55,7 @@ def test_a_case_serves_from_above_half_its_size_and_the_smallest_wins():
 
     assert [m for m in range(1, 257) if chosen(m)[1]] == list(range(7, 17))
     assert [chosen(m)[0]["stages"] for m in (7, 12, 13, 16)] == [3, 3, 2, 2]
-    assert [m for m in range(1, 257) if chosen(m)[0]["swap"]] == list(range(7, 17))
+    assert [m for m in range(1, 257) if chosen(m)[0]["stages"] <= 3] == list(range(7, 17))
 
 
 def test_only_the_schedules_that_serve_go_into_the_key():

@@ -140,17 +140,17 @@ def test_contenders_come_from_every_family_that_suits_the_shape():
 
 
 def test_one_that_spills_gives_its_place_to_the_next(card, capsys, monkeypatch):
-    def spilling_unless_swapped(image, name):
+    def spilling_if_swapped(image, name):
         artifact = parse_artifact(image, name)
         first, *others = artifact.manifest.kernels
-        first = replace(first, warnings=() if first.schedule["swap"] else ("it spills",))
+        first = replace(first, warnings=("it spills",) * first.schedule["swap"])
         return replace(artifact, manifest=replace(artifact.manifest, kernels=(first, *others)))
 
-    monkeypatch.setattr("kcc.tuning.parse_artifact", spilling_unless_swapped)
-    card.clock = lambda schedule, m: 2.0 if schedule["swap"] else 3.0
-    assert main([*TUNE, "--shape", "64x256x1024", "--json"]) == 0
+    monkeypatch.setattr("kcc.tuning.parse_artifact", spilling_if_swapped)
+    card.clock = lambda schedule, m: 3.0 if schedule["swap"] else 2.0
+    assert main([*TUNE, "--shape", "8x256x1024", "--json"]) == 0
     (case,) = json.loads(capsys.readouterr().out)["cases"]
-    assert sum(not each["schedule"]["swap"] for each in case["tried"]) == 1  # The model's choice.
+    assert sum(each["schedule"]["swap"] for each in case["tried"]) == 1  # The model's choice.
     assert case["us"] == 2
 
 

@@ -10,6 +10,7 @@ enum {
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
     CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     CU_TENSOR_MAP_INTERLEAVE_NONE = 0,
+    CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2,
     CU_TENSOR_MAP_L2_PROMOTION_L2_256B = 3,
     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0 /* Fills with zeros; the alternative is NaN. */
 };
@@ -159,7 +160,9 @@ static kcc_status cuda_encode(const Device *device, const TiledView *view, void 
     return CUDA(cuTensorMapEncodeTiled, encoded, map->data_type, (uint32_t)map->rank,
                 (void *)(uintptr_t)view->address, view->extents, view->strides_bytes, map->box,
                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, map->swizzle,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                view->fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                    : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 /* A launch need not give the cluster's size, since the kernel's code requires one. */

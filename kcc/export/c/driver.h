@@ -38,6 +38,7 @@ typedef struct {
 typedef struct {
     const TensorMap *map;
     int64_t address;
+    bool fetches_ahead;
     uint64_t extents[MAX_MAP_RANK], strides_bytes[MAX_MAP_RANK];
 } TiledView;
 

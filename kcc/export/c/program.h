@@ -42,7 +42,7 @@ typedef struct {
 } Kernel;
 
 typedef struct {
-    Expression when, address;
+    Expression when, address, fetches_ahead;
     int data_type, swizzle; /* As the driver numbers them. */
     int rank;
     Expression extents[MAX_MAP_RANK], strides_bytes[MAX_MAP_RANK - 1];
