@@ -98,7 +98,7 @@ def _lower(
     lowered, uses = [], Counter[str]()
     for plan, claims in tuned_plans(spec, tuning, own).items():
         symbol = _symbol(plan)
-        uses[symbol] += 1  # Tuned plans may differ only in keys that a symbol leaves out.
+        uses[symbol] += 1  # Plans may differ only in keys that a symbol leaves out.
         symbol += f"_{uses[symbol]}" * (uses[symbol] > 1)
         lowered.append(_Lowered(plan, lower(plan, symbol), claims))
     return lowered

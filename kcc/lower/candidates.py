@@ -41,16 +41,7 @@ def candidates(
     problem: Problem, pins: Pins, wanted_spare: int = SPARE_REGISTERS, *, fine: bool = False
 ) -> list[Plan]:
     """`fine` adds widths between the usual ones, one of which may just fill the last wave."""
-    settings = _options(problem, pins).keys() - (
-        {"warps"} if problem.target.tensor_memory_columns else set()
-    )
-    # Turning off what a target lacks is obeyed.
-    pins = {key: it for key, it in pins.items() if it or key in settings or key not in _OFFERED}
-    foreign = sorted(pins.keys() - settings)
-    if foreign:
-        limit = f"{problem.target.name} has no such setting"
-        lines = (refusal(f"schedule.{key}", pins[key], limit, None) for key in foreign)
-        raise SpecError("\n".join(map(str, lines)))
+    pins = known_pins(problem, pins)
     for spare_registers in wanted_spare, _FEWEST_SPARE_REGISTERS:
         if plans := list(legal_plans(problem, pins, spare_registers, {}, fine=fine)):
             for stream in plans[0].streams[:2] if pins.get("load") == "dma" else ():
@@ -59,6 +50,20 @@ def candidates(
                     raise refusal("schedule.load", "dma", limit, None)
             return plans
     raise _explain(problem, pins)
+
+
+def known_pins(problem: Problem, pins: Pins) -> Pins:
+    """Those that the target has. Turning off what it lacks is obeyed, and the rest is refused."""
+    settings = _options(problem, pins).keys() - (
+        {"warps"} if problem.target.tensor_memory_columns else set()
+    )
+    pins = {key: it for key, it in pins.items() if it or key in settings or key not in _OFFERED}
+    foreign = sorted(pins.keys() - settings)
+    if foreign:
+        limit = f"{problem.target.name} has no such setting"
+        lines = (refusal(f"schedule.{key}", pins[key], limit, None) for key in foreign)
+        raise SpecError("\n".join(map(str, lines)))
+    return pins
 
 
 def require_schedule(problem: Problem) -> None:

@@ -19,6 +19,8 @@ from kcc.lower.symbolic import Number, at_most, ceil_div, maximum, minimum
 
 _SECTOR_BYTES = 32
 """Rows that start in the middle of an L2 sector take twice as long to load."""
+_CACHE_PERCENT = 8
+"""The fitted share is of merged traffic, which is modelled only for the card that was timed."""
 _REDUCTION_CYCLES = 3000
 """An estimate for the second kernel. Only the tuner's choice of contenders turns on it."""
 
@@ -53,7 +55,7 @@ class Cost:
         if plan.specialised and not plan.row_warps:
             limits.append(ceil_div(columns, units) * trips * self._edge_cycles(m))
         shares = work * fit.work_share_percent + waiting * fit.waiting_share_percent
-        shares += cache * fit.cache_share_percent
+        shares += cache * (fit.cache_share_percent if plan.target.has_wgmma else _CACHE_PERCENT)
         # Units share memory equally, so those with the most tiles finish late.
         uneven = memory * (waves * units - tiles) // tiles * fit.uneven_percent // 100
         gap = (uneven + fit.launch_cycles) * self._crowding_percent(tiles, units)

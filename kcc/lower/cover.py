@@ -16,6 +16,8 @@ from kcc.lower.problem import Shape
 from kcc.lower.symbolic import Symbolic, expression
 
 _WORTHWHILE_GAIN = 0.001
+_STEPS = 2**20
+"""Logarithms are rounded to these, so that no machine's last bits can change a choice."""
 _ON_ARRAYS: Mapping[str, Any] = {
     **OPERATORS,
     "min": np.minimum,
@@ -29,7 +31,7 @@ def cover(plans: Sequence[Plan], shapes: Sequence[Shape], limit: int) -> tuple[P
     sizes = dict(zip("mnk", np.array(shapes, float).T, strict=True))
     (m, n, k), units = map(Symbolic, "mnk"), plans[0].target.card.units
     costs = (expression(Cost(plan).cycles(m, n, k, units)) for plan in plans)
-    times = np.log([_evaluate(cost, sizes) for cost in costs])
+    times = np.rint(np.log([_evaluate(cost, sizes) for cost in costs]) * _STEPS) / _STEPS
 
     def means_beside(others: list[int]) -> Any:
         return np.minimum(times, times[others].min(0, initial=np.inf)).mean(1)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from kcc.lower.candidates import Pins, Scope, legal_plans, line_depth
+from kcc.lower.candidates import Pins, Scope, known_pins, legal_plans, line_depth
 from kcc.lower.plan import Plan
 from kcc.lower.problem import Problem
 
@@ -27,7 +27,9 @@ class Family(NamedTuple):
     def plans(
         self, problem: Problem, pins: Pins, spare_registers: int, *, thorough: bool = False
     ) -> list[Plan]:
-        if not self.keys.keys().isdisjoint(pins) or not (thorough or self.favoured):
+        pins = known_pins(problem, pins)
+        disagrees = any(pins.get(key, value) != value for key, value in self.keys.items())
+        if disagrees or not (thorough or self.favoured):
             return []
         scope = {} if thorough else self.favoured
         found = legal_plans(problem, {**self.keys, **pins}, spare_registers, scope, fine=thorough)
@@ -53,11 +55,13 @@ def families(problem: Problem, pins: Pins) -> Iterator[Family]:
     elif hopper:
         tiles = list(product((8, 16, 32), (64, 128), (line, 2 * line)))
         narrow = Family({"swap": True}, {"tile": tiles, "cluster": ((1, 1),)}, sharing=(2,))
-        sides = [narrow._replace(keys={})] if pins.get("swap") else [*sides, narrow]
+        sides.append(narrow)
     in_cluster = {"reduction": "cluster"} if hopper else {}
     for side in sides:
         if side.sharing != (1,):
             yield side
+        if "split_k" in pins:  # Then a reduction that is not given is "ordered".
+            continue
         for count in _SPLITS_IN_A_CLUSTER:
             yield side._replace(keys={**side.keys, "split_k": count, **in_cluster})
         for count in _SPLITS_IN_A_WORKSPACE:

@@ -39,15 +39,16 @@ class Constants(NamedTuple):
     carried_scale_percent: int = 39
     """Of a cycle."""
 
-    # A round of promotion: what it takes from the unit, and how long it pauses its own team.
-    promotion_cycles: int = 21
+    # Promotion: what it takes from the unit, and how long it pauses its own team.
     opening_cycles: int = 48
     opening_pause_cycles: int = 14
+    """These two are for each trip, and the rest for each round."""
+    promotion_cycles: int = 21
     scale_product_cycles: int = 1
     widening_cycles: int = 145
     widening_alone_cycles: int = 250
     widening_pause_cycles: int = 53
-    """These three are for 128 along K."""
+    """These three are for 128 along K. Alone is the least, however narrow the tile."""
 
     # A tile.
     tile_cycles: int = 1167

@@ -9,13 +9,12 @@ from typing import NamedTuple
 from kcc.lower.arena import MAX_BOX_SIDE, PACKED_ELEMENT_BYTES
 from kcc.lower.layouts import CHUNK_BYTES
 from kcc.lower.plan import Plan
+from kcc.lower.registers import REGISTERS_BESIDE_WGMMA
 
 SWIZZLE_ROWS = 8
 MAX_SPLIT_K = 64
 _MAX_PADDED_ROW_BYTES = 1024
 """TDM pads after a power of two of bytes, up to this."""
-_REGISTERS_BESIDE_WGMMA = 26
-"""ptxas 13.0 stops with C7602 without these, whatever `setmaxnreg` would grant later."""
 
 
 SHARED_MEMORY_KEYS = ("stages", "tile", "prefetch")
@@ -163,7 +162,7 @@ def _wgmma(plan: Plan) -> Iterator[_Rule]:
         "tile",
         f"at this k, the packed scales of 64 rows of B exceed a box's {widest_bytes} bytes",
     )
-    needed = budget.sums // bands + _REGISTERS_BESIDE_WGMMA
+    needed = budget.sums // bands + REGISTERS_BESIDE_WGMMA
     yield (
         needed <= budget.at_launch,
         "warps tile",

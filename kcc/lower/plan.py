@@ -164,8 +164,8 @@ class Plan:
 
     @cached_property
     def resident_workgroups(self) -> int:
-        """How many the assembler must leave room for on a unit. Only Hopper's has been timed."""
-        if not self.target.has_wgmma:
+        """How many the assembler must leave room for on a unit. Only swapped tiles gain by it."""
+        if not self.schedule.swap:
             return 1
         found = occupancy(self.target, self.threads, self.registers.lean, self.arena.size_bytes)
         return min(found.workgroups, _MOST_RESIDENT)

@@ -15,7 +15,9 @@ from kcc.lower.registers import SPARE_REGISTERS
 from kcc.lower.streams import MAX_SPAN_BYTES, is_spread
 from kcc.lower.tuned import covers
 
-MAX_KERNELS = 12
+MAX_KERNELS = 8
+MAX_KERNELS_OF_A_LAYER = 12
+"""Where N is fixed, each fits the waves of a short range of M, and so gains more."""
 _CAUTION_REGISTERS = 16
 _SAMPLES = 400
 _USUAL = {"m": (1, 16384), "n": (512, 32768), "k": (1024, 16384)}
@@ -30,7 +32,8 @@ def choose_plans(
     Shapes near those `measured` have tuned plans, and need none from here.
     """
     problem, pins = state_problem(spec), spec.schedule.given()
-    limit = 1 if "tile" in pins else MAX_KERNELS
+    most = MAX_KERNELS_OF_A_LAYER if problem.extents["n"].fixed else MAX_KERNELS
+    limit = 1 if "tile" in pins else most
     samples = _samples(problem)
     shapes = [each for each in samples if not any(covers(it, each) for it in measured)]
     chosen = _best(problem, pins, failed, shapes or samples[-1:], limit)

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 SPARE_REGISTERS = 32
 """What addresses, counters and the epilogue need beside the tiles, so that nothing spills."""
-_LEAN_SPARE_REGISTERS = 24
+REGISTERS_BESIDE_WGMMA = 26
+"""ptxas 13.0 stops with C7602 without these, whatever `setmaxnreg` would grant later."""
+_RESIDUAL_REGISTERS = 16
 _MARGIN_REGISTERS = 8
 """Taking the loaders' registers costs nothing, so it is done before they are surely needed."""
 _HANDOVER_REGISTERS = 16
@@ -45,7 +47,8 @@ class Budget:
             self.of_loaders = max(56, 40 + plan.schedule.tile[0] // 32 * 8)
         self.scales_in_flight = 8 if self.rebalances or self.at_launch < 160 else 32
         """For each lane of a warp that carries them."""
-        self.lean = min(self.at_launch, self.sums + self.working + _LEAN_SPARE_REGISTERS)
+        fewest = self.sums + self.working + REGISTERS_BESIDE_WGMMA
+        self.lean = min(self.at_launch, max(fewest, self.of_loaders * bool(plan.row_warps)))
         """What the assembler can make do with. Left free, it takes up to twice as many."""
         self.limit = self.at_launch
         if self.rebalances:
@@ -104,4 +107,4 @@ class Budget:
         ]
         vectors += [(1, 1)] * problem.epilogue.bias
         loaded = sum(len(plan.footprint.sites(*each).offsets) for each in vectors)
-        return loaded + 4 * plan.bands * plan.scatters
+        return loaded + 4 * plan.bands * plan.scatters + _RESIDUAL_REGISTERS * plan.adds_residual

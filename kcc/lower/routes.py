@@ -23,6 +23,8 @@ from kcc.manifest import Launch, Requirement, Route
 
 _M, _N, _K = map(Symbolic, "mnk")
 _TOO_LARGE_TO_SPLIT = "out is too large for split_k"
+_LARGEST_FOLDED = 2**18
+"""The product of three such sizes leaves room in 64 bits."""
 _MAX_GRID_THREADS = 2**32 - 1
 """An HSA dispatch packet counts a grid's threads in 32 bits."""
 
@@ -50,7 +52,10 @@ def route(plan: Plan, symbols: Sequence[str], claims: Claims = BY_THE_MODEL) -> 
         largest = maximum(threads, _M * chunks(plan))
         requirements.append(_require(at_most(largest, MAX_SIZE), _TOO_LARGE_TO_SPLIT))
     # Sizes that are fixed fold into constants, which leaves the loader less to work out.
-    m, n, k = (extent.fixed or Symbolic(name) for name, extent in plan.problem.extents.items())
+    m, n, k = (
+        extent.fixed if extent.fixed and extent.fixed <= _LARGEST_FOLDED else Symbolic(name)
+        for name, extent in plan.problem.extents.items()
+    )
     cycles = claims.cost(cost.cycles(m, n, k, Symbolic("units")), (_M, _N, _K))
     return Route(
         tuple(requirements), expression(cycles), tuple(launches), expression(workspace_bytes(plan))

@@ -8,7 +8,7 @@ import pytest
 
 from kcc.verification import choose_cases, verify
 from kcc.verification.runner import Trial
-from tests.hopper.helpers import SPECS as NOT_YET_RUN
+from tests.hopper.helpers import SPECS as HOPPER_SPECS
 from tests.kernels import dense, formatted
 from tests.verification.helpers import build
 
@@ -32,7 +32,8 @@ SPECS = {
     },
     "fp8 by tensor": formatted("sm_90a", "fp8_tensor", tile=[64, 64, 128]),
     "fp8 by row": formatted("sm_90a", "fp8_ptpc", fast=True, tile=[128, 128, 128]),
-    "fp8 by block": formatted("sm_90a", "fp8_blockwise"),
+    "fp8 by block": formatted("sm_90a", "fp8_blockwise", tile=[128, 128, 128]),
+    **HOPPER_SPECS,
 }
 
 
@@ -42,9 +43,9 @@ def forms_run_on_a_card():
     return frozenset().union(*(each.forms for report in reports for each in report.outcomes))
 
 
-@pytest.mark.parametrize("name", SPECS | NOT_YET_RUN)
+@pytest.mark.parametrize("name", SPECS)
 def test_the_card_and_the_simulator_agree_bit_for_bit(torch, name):
-    artifact = build((SPECS | NOT_YET_RUN)[name])
+    artifact = build(SPECS[name])
     for case in choose_cases(artifact.manifest):
         simulated, real = (Trial(artifact, case, device, UNITS) for device in ("sim", "gpu"))
         for outcome in simulated.run(), real.run():

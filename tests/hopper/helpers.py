@@ -2,6 +2,7 @@
 
 from random import Random
 
+from tests.formats.helpers import changed
 from tests.layers.helpers import EVERY_STEP, EXPERTS, small
 from tests.verification.test_random_schedules import random_spec
 
@@ -23,6 +24,10 @@ SPECS = {
     "split kn": hopper(tile=[64, 16, 32], layout="kn", early_trips=1, **split(4)),
     "split experts": hopper("fp8_blockwise", epilogue=EVERY_STEP, **EXPERTS, **split(2)),
     "split int4": hopper("w4a16_int4", tile=[8, 64, 128], early_trips=2, **split(8)),
+    "split with carried and packed scales": changed(
+        hopper("w4a16_int4", preshuffle=True, tile=[16, 64, 256], stages=3, **split(2)),
+        a={"scale": {"block": [1, 64], "dtype": "f32"}},
+    ),
     "ping-pong": hopper(tile=[64, 32, 64], stages=3, cluster=[2, 1], ping_pong=True),
     "ping-pong experts": hopper(
         "fp8_ptpc", fast=True, epilogue=EVERY_STEP, ping_pong=True, **EXPERTS

@@ -28,6 +28,42 @@ def test_larger_problems_get_larger_tiles(target):
     assert area(256) < area(1024) < area(8192)
 
 
+def chosen_at(m, n, k, **keys):
+    (plan,) = choose_plans(dense("sm_90a", shape={"m": m, "n": n, "k": k}, **keys))
+    return plan
+
+
+def test_few_rows_and_a_long_k_get_a_swap_and_a_split_but_no_workspace():
+    plan = chosen_at(4, 2048, 12288)
+    assert plan.swapped and plan.cluster_chunks > 1 and not plan.reduces_later
+    assert plan.resident_workgroups > 1  # So that the next kernel can start beside it.
+
+
+def test_a_short_k_hides_its_epilogue_by_taking_turns():
+    assert chosen_at(4096, 16384, 512).turns == 2
+
+
+@pytest.mark.parametrize(
+    "pins", [{"swap": False}, {"split_k": 1}, {"reduction": "ordered"}, {"stages": 2}]
+)
+def test_a_given_key_rules_out_the_families_that_would_change_it(pins):
+    assert pins.items() <= chosen_at(4, 2048, 12288, **pins).as_spec().items()
+
+
+@pytest.mark.parametrize("pins", [{"reduction": "cluster"}, {"swap": True}, {"pair": False}])
+def test_a_key_that_agrees_with_the_choice_changes_nothing(pins):
+    assert chosen_at(4, 2048, 12288, **pins).schedule == chosen_at(4, 2048, 12288).schedule
+
+
+def test_a_given_split_goes_through_the_workspace():
+    assert chosen_at(4, 2048, 12288, split_k=4).reduces_later
+
+
+def test_the_largest_fixed_sizes_leave_the_cost_within_64_bits():
+    cost = route(chosen_at(*[2**31 - 2**16] * 3, tile=[128, 128, 64]), ["symbol"]).cost
+    assert max(map(int, re.findall(r"\d+", str(cost)))) < 2**63
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_loader_ranks_kernels_as_the_planner_does(target):
     sizes = {"m": 300, "n": 4104, "k": 4072, "units": 78}

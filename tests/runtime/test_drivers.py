@@ -71,6 +71,15 @@ def test_a_tensor_map_of_4_bit_values(gpu):
 
 
 @cuda_only
+@pytest.mark.parametrize(("line_bytes", "promotion"), [(32, "3"), (128, "2")])
+def test_a_tensor_map_fetches_ahead_only_where_it_says(gpu, line_bytes, promotion):
+    fetches_ahead = ("eq", ("mod", "a.stride0", line_bytes), 0)
+    launch = Launch("mapped", (2, 1, 1), (*SCALARS, replace(MAP_OF_A, fetches_ahead=fetches_ahead)))
+    gpu.op(**{**MAPPED, "routes": (Route((), 0, (launch,)),)})(**gpu.problem())
+    assert gpu.calls("launch")[0].map.split(";")[-2] == promotion
+
+
+@cuda_only
 def test_a_tensor_map_moves_with_its_tensor(gpu):
     op = gpu.op(**MAPPED)
     launches = [op.bind(**gpu.problem(a=gpu.torch.Tensor(at, (4, 16)))) for at in (A, 2**47)]

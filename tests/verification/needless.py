@@ -5,6 +5,7 @@ Each function returns its argument in words, or None if it has none.
 
 import re
 from functools import cache
+from itertools import takewhile
 
 DEAD_READ = "all that it no longer waits for is an LDS read whose result is never used"
 
@@ -39,7 +40,16 @@ def why_needless(lines, mutant):
     if mutant.before.startswith("bar.warp.sync") and _follows_a_commit(lines, mutant.index):
         # The sink waits before it reuses a buffer, unless it waited before the last warp barrier.
         return "the sink turns to its other buffer, whose readers all precede an earlier barrier"
+    if mutant.before.startswith("bar.warp.sync") and _follows_only_loads(lines, mutant.index):
+        return "it only keeps ptxas from moving a carrier's loads down to their uses"
     return None
+
+
+def _follows_only_loads(lines, index):
+    """Whether all that the warp has done to memory since its last wait is to load from global."""
+    earlier = (it for it in reversed(lines[:index]) if re.match(r"(ld|st|cp|mbarrier|bar)\b", it))
+    loads = list(takewhile(lambda line: not line.startswith("mbarrier.try_wait"), earlier))
+    return bool(loads) and all(line.startswith(("ld.global", "ld.param")) for line in loads)
 
 
 def _follows_a_commit(lines, index):
