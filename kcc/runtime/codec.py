@@ -50,9 +50,9 @@ def encode(kind: Any, value: Any) -> Any:
 
 def decode(kind: Any, value: Any, where: str) -> Any:
     """Build a `kind` from a JSON value. `where` is its path, for errors."""
-    origin, parts = get_origin(kind), get_args(kind)
     if kind == Expression:
         return _expression(value, where, MAX_DEPTH)
+    origin, parts = get_origin(kind), get_args(kind)
     if kind is Any:
         _check_depth(value, where, MAX_DEPTH)
         return value
@@ -111,13 +111,14 @@ def _expression(value: Any, where: str, depth_left: int) -> Expression:
     if isinstance(value, str):
         return value
     if not isinstance(value, list):
-        return int(_typed(int, value, where))
+        number: int = _typed(int, value, where)
+        return number
     if len(value) != 3 or not isinstance(value[0], str) or value[0] not in OPERATORS:
         raise ArtifactError(f"{where} holds a list that is not [operator, left, right]")
     if depth_left == 0:
         raise ArtifactError(f"{where} is nested more than {MAX_DEPTH} deep")
-    left, right = (_expression(operand, where, depth_left - 1) for operand in value[1:])
-    return (value[0], left, right)
+    name, left, right = value
+    return name, _expression(left, where, depth_left - 1), _expression(right, where, depth_left - 1)
 
 
 def _check_depth(value: Any, where: str, depth_left: int) -> None:

@@ -23,7 +23,7 @@ SPECS = {
     "odd sides": dense("sm_90a", tile=[64, 48, 96], cluster=[2, 2]),
     "cluster of 4": dense("sm_90a", tile=[64, 96, 64], cluster=[4, 1]),
     "warps along n": dense("sm_90a", tile=[64, 256, 64], warps=[4, 2]),
-    "setmaxnreg": dense("sm_90a", tile=[256, 160, 64], warps=[8, 1]),
+    "setmaxnreg": dense("sm_90a", tile=[256, 160, 64], warps=[8, 1], cluster=[1, 1]),
     "fixed sizes": dense("sm_90a", shape={"n": 200, "k": 328}, tile=[64, 64, 64]),
     "ordered split": dense("sm_90a", tile=[64, 64, 64], split_k=3),
     **{
@@ -40,6 +40,7 @@ SPECS = {
 def forms_run_on_a_card():
     reports = [verify(build(spec), units=UNITS) for spec in SPECS.values()]
     assert all(report.ok for report in reports)
+    assert not any(each.sample for report in reports for each in report.outcomes)
     return frozenset().union(*(each.forms for report in reports for each in report.outcomes))
 
 
