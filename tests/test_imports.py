@@ -73,3 +73,13 @@ def test_the_rule_fires():
 def test_importing_kcc_imports_nothing_heavy():
     code = "import sys, kcc; kcc.load; print({'llvmlite', 'pydantic', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_pinned_tile_is_planned_without_numpy():
+    code = (
+        "import sys; from tests.kernels import dense; from kcc.lower.planner import choose_plans; "
+        "choose_plans(dense('sm_90a', tile=[128, 256, 64])); sys.exit('numpy' in sys.modules)"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1]).returncode == 0
+    )

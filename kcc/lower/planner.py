@@ -5,9 +5,11 @@ The range is sampled on a geometric grid, which the candidates of every family c
 
 from collections.abc import Sequence
 from itertools import product
+from math import prod
 
 from kcc.frontend import Spec
 from kcc.lower.candidates import Pins, candidates
+from kcc.lower.cost import Cost
 from kcc.lower.families import families
 from kcc.lower.plan import Plan
 from kcc.lower.problem import Extent, Problem, Shape, state_problem
@@ -20,6 +22,7 @@ MAX_KERNELS_OF_A_LAYER = 12
 """Where N is fixed, each fits the waves of a short range of M, and so gains more."""
 _CAUTION_REGISTERS = 16
 _SAMPLES = 400
+_SAMPLE_STRIDE = 7
 _USUAL = {"m": (1, 16384), "n": (512, 32768), "k": (1024, 16384)}
 """Where the layers of served models lie. A range is sampled where it overlaps this."""
 
@@ -68,7 +71,11 @@ def _best(
     plans = [it for it in plans if (it.schedule.tile, it.schedule.warps) not in bad] or plans
     if len(plans) == 1:
         return (plans[0],)
-    from kcc.lower.cover import cover  # A pinned schedule is spared NumPy's import.
+    if "tile" in pins:  # Only the cluster is left to choose, which is not worth NumPy's import.
+        few, units = shapes[::_SAMPLE_STRIDE], problem.target.card.units
+        best = min(map(Cost, plans), key=lambda it: prod(it.cycles_at(at, units) for at in few))
+        return (best.plan,)
+    from kcc.lower.cover import cover
 
     return cover(plans, shapes, limit)
 

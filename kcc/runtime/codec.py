@@ -50,6 +50,8 @@ def encode(kind: Any, value: Any) -> Any:
 
 def decode(kind: Any, value: Any, where: str) -> Any:
     """Build a `kind` from a JSON value. `where` is its path, for errors."""
+    if kind in (int, str, bool):
+        return _typed(kind, value, where)
     if kind == Expression:
         return _expression(value, where, MAX_DEPTH)
     origin, parts = get_origin(kind), get_args(kind)
