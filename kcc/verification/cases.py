@@ -184,7 +184,9 @@ def _cases_for(manifest: Manifest, route: int, tiling: Tiling, with_order: bool)
         yield case("several tiles, rounded", tiles, gaps, crowded, Routing.LAST, 2, rounds=True)
         return
     around = m - 1, n - 3, (2 * stages + 2) * deep - step
-    several = 2 * m + 1, n + chunk, (stages + 1) * deep
+    # The ring carries on into the next tile, but a cluster that shares K has only one.
+    trips = 1 if tiling.cluster_size > prod(tiling.cluster) else stages + 1
+    several = 2 * m + 1, n + chunk, trips * deep
     yield whole
     yield case("ragged edges", ragged, misaligned, stray, Routing.RAGGED)
     yield case("K wraps the ring", around, gaps, crowded, Routing.LAST)
