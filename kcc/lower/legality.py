@@ -153,6 +153,14 @@ def _tensor_copies(plan: Plan) -> Iterator[_Rule]:
             "tile cluster",
             f"a workgroup loads at most {MAX_BOX_SIDE} rows of an operand",
         )
+        if stream.path == "rows":
+            lanes = plan.row_warps * plan.target.warp_lanes
+            at_once = lanes * CHUNK_BYTES // stream.tile.panel_width_bytes
+            yield (
+                rows % at_once == 0,
+                "tile",
+                f"m must be a multiple of {at_once}, the rows that are gathered at once at this k",
+            )
 
 
 def _wgmma(plan: Plan) -> Iterator[_Rule]:

@@ -188,6 +188,13 @@ def test_a_refusal_names_the_key_the_limit_and_a_value_that_works(target, pins, 
             "schedule.ping_pong = true: sums that are promoted",
         ),
         (
+            {
+                "a": {"dtype": "bf16", "gather": True},
+                "schedule": {"tile": [8, 64, 96], "swap": True},
+            },
+            "m must be a multiple of 16, the rows that are gathered at once at this k; try",
+        ),
+        (
             {"shape": {"groups": 2}, "schedule": {"early_trips": 2}},
             "cannot be read early; try 0",
         ),
