@@ -27,7 +27,7 @@ from kcc.expression import Expression
 
 FORMAT_VERSION = 2
 """Version 1 lacked `TensorRule`'s last four fields and their variables, `Route`'s last three,
-`Manifest.ranked_units`, and the dtypes int8 and uint8."""
+`Manifest.ranked_units`, and the dtypes int8 and uint8. The sides of its boxes were numbers."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class TensorMap:
     address: Expression
     extents: tuple[Expression, ...]
     strides_bytes: tuple[Expression, ...]
-    box: tuple[int, ...]
+    box: tuple[Expression, ...]
     swizzle_bytes: int
     fetches_ahead: Expression = 1
     """Whether a miss in L2 fetches 256 bytes, and not just its own line."""

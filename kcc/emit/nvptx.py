@@ -219,6 +219,7 @@ _RULES: Mapping[str, Rule] = {
     "elect": _elect,
     "global.add": 'atomicrmw fadd $0, $1 syncscope("device") monotonic, $align',
     "shared.store_matrices": _call("stmatrix.sync.aligned.m8n8.x4.b16(@0, $1, $2, $3, $4)"),
+    "shared.store_transposed": _call("stmatrix.sync.aligned.m8n8.x4.trans.b16(@0, $1, $2, $3, $4)"),
     "pin.value": 'call float asm sideeffect "", "=f,0"($0)',
     "warp.sync": _call("bar.warp.sync(i32 -1)"),
     "workgroup.sync": _call("barrier.cta.sync.aligned.all(i32 0)"),
@@ -236,8 +237,7 @@ _RULES: Mapping[str, Rule] = {
     "wait.stores.read": _call("cp.async.bulk.wait.group.read(i32 $count)"),
     "mbarrier.init": _call("mbarrier.init.shared(@0, i32 $arrivals)"),
     "mbarrier.publish": _call("fence.mbarrier_init.release.cluster()"),
-    "mbarrier.expect": f"call i64 {_NVVM}.mbarrier.arrive.expect.tx.scope.cta.space.cta"
-    "(@0, i32 $bytes)",
+    "mbarrier.expect": f"call i64 {_NVVM}.mbarrier.arrive.expect.tx.scope.cta.space.cta(@0, $1)",
     "mbarrier.arrive": f"call i64 {_NVVM}.mbarrier.arrive.scope.cta.space.cta(@0, i32 1)",
     "mbarrier.arrive_at": _arrive_at,
     "mbarrier.wait": _wait_for_phase,

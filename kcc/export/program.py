@@ -100,7 +100,7 @@ class _Tables:
             *self._cases([argument.when, argument.address, argument.fetches_ahead]),
             *(DATA_TYPE_OF_BYTES[argument.element_bytes], SWIZZLE_OF_BYTES[argument.swizzle_bytes]),
             *(8 * argument.element_bytes or 4, len(argument.box)),
-            *(self._cases(argument.extents), self._cases(argument.strides_bytes), argument.box),
+            *map(self._cases, (argument.extents, argument.strides_bytes, argument.box)),
         )
         return self.array("TensorMap", [record])[0], 0, 0
 

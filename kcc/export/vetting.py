@@ -112,10 +112,11 @@ def _route_faults(manifest: Manifest, route: Route) -> Iterator[str]:
             yield from _unknown([each.value], known)
             continue
         yield from _unknown([each.when, each.address, each.fetches_ahead], known)
-        yield from _unknown([*each.extents, *each.strides_bytes], known)
+        yield from _unknown([*each.extents, *each.strides_bytes, *each.box], known)
         yield from _outside("a tensor map's rank", len(each.box), 1, limit("MAP_RANK"))
         for side in each.box:
-            yield from _outside("a side of a box", side, 1)
+            if isinstance(side, int):  # The driver checks the others.
+                yield from _outside("a side of a box", side, 1)
         if each.element_bytes not in DATA_TYPE_OF_BYTES:
             yield f"a tensor map with elements of {each.element_bytes} bytes"
         if each.swizzle_bytes not in SWIZZLE_OF_BYTES:

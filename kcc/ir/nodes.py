@@ -13,7 +13,7 @@ from kcc.ir.values import Value
 
 
 class Box(NamedTuple):
-    """What one instruction moves through a tensor map, as it lies in shared memory."""
+    """The most that one instruction moves through a tensor map, as it lies in shared memory."""
 
     rows: int
     row_bytes: int

@@ -61,6 +61,7 @@ COMPARISONS = ("lt", "le", "eq")
 
 _BOX = "map:tensor_map address:i32 column:i32"
 _ROWS = "row0:i32 row1:i32 row2:i32 row3:i32"
+_MATRICES = "first:i32 second:i32 third:i32 fourth:i32"
 _WGMMA_FORM = "depth first_dtype second_dtype first_transposed second_transposed"
 _TMEM_MMA = "sum:i32 first:i64 second:i64 description:i32 accumulate:i1"
 
@@ -109,7 +110,8 @@ OPERATIONS: dict[str, Signature] = {
     "shared.load_matrices": _row("row_address:i32 -> *", lanes="never"),
     "shared.load_transposed": _row("address:i32 -> *", lanes="never"),
     "shared.store": _row("address:i32 value:*"),
-    "shared.store_matrices": _row("row_address:i32 first:i32 second:i32 third:i32 fourth:i32"),
+    "shared.store_matrices": _row(f"row_address:i32 {_MATRICES}"),
+    "shared.store_transposed": _row(f"row_address:i32 {_MATRICES}"),
     # Order. `pin` stops the assembler's scheduler from moving anything across it.
     "pin": _row(""),
     "pin.value": _row("value:f32 -> f32"),
@@ -138,7 +140,7 @@ OPERATIONS: dict[str, Signature] = {
     # Barriers in shared memory, which count arrivals and bytes.
     "mbarrier.init": _row("barrier:i32 | arrivals"),
     "mbarrier.publish": _row(""),
-    "mbarrier.expect": _row("barrier:i32 | bytes"),
+    "mbarrier.expect": _row("barrier:i32 bytes:i32"),
     "mbarrier.arrive": _row("barrier:i32"),
     "mbarrier.arrive_at": _row("barrier:i32 rank:i32"),
     "mbarrier.arrive_after_copies": _row("barrier:i32"),

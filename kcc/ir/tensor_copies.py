@@ -35,7 +35,7 @@ class TensorCopyRules:
 
     def broken(self, operation: Operation) -> Iterator[str]:
         tensor_map, address, column, *rest = operation.operands
-        box, buffer = self._boxes.get(tensor_map), operation.attributes["buffer"]
+        box, buffer = self._box_of(tensor_map), operation.attributes["buffer"]
         if box is None or not isinstance(buffer, Buffer):
             yield "it needs a tensor map parameter with a box, and a buffer"
             return
@@ -43,7 +43,7 @@ class TensorCopyRules:
         indexed = operation.name in _INDEXED
         if box.swizzle_bytes != buffer.swizzle_bytes:
             yield f"its map swizzles by {box.swizzle_bytes}, its buffer by {buffer.swizzle_bytes}"
-        if buffer.cluster and 1 << len(buffer.cluster) != self._cluster_size:
+        if self._cluster_size % (1 << len(buffer.cluster)):
             yield f"its tile is not laid out for a cluster of {self._cluster_size}"
         if multicast and buffer.copies == 1:
             yield "only a tile that the cluster replicates can be multicast"
@@ -60,6 +60,14 @@ class TensorCopyRules:
             yield "its column must be a known multiple of 16 bytes"
         if indexed:
             yield from self._indexed(operation, box, buffer, rest[:ROWS_PER_MESSAGE])
+
+    def _box_of(self, tensor_map: Value) -> Box | None:
+        """A choice between two maps has one only if they agree on it."""
+        maker = self._makers.get(tensor_map)
+        if maker is None or maker.name != "select":
+            return self._boxes.get(tensor_map)
+        first, second = map(self._box_of, maker.operands[1:])
+        return first if first == second else None
 
     def _indexed(
         self, operation: Operation, box: Box, buffer: Buffer, rows: list[Value]

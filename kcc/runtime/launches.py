@@ -87,7 +87,7 @@ def _scalar(argument: Scalar) -> Callable[[Variables], Argument]:
 def _tensor_map(argument: TensorMap, device: Device) -> Callable[[Variables], Argument]:
     """It remembers what it encoded, since the weights' maps are the same at every M."""
     is_needed, address_of = formula(argument.when), formula(argument.address)
-    sizes_of = formulas((*argument.extents, *argument.strides_bytes))
+    sizes_of = formulas((*argument.extents, *argument.box, *argument.strides_bytes))
     fetches_ahead, rank = formula(argument.fetches_ahead), len(argument.extents)
     encoders: dict[object, Argument] = {}
     encoded: dict[object, bytes] = {}
@@ -102,8 +102,8 @@ def _tensor_map(argument: TensorMap, device: Device) -> Callable[[Variables], Ar
             argument.element_bytes,
             address_of(variables),
             sizes[:rank],
-            sizes[rank:],
-            argument.box,
+            sizes[2 * rank :],
+            sizes[rank : 2 * rank],
             argument.swizzle_bytes,
             is_eager,
         )
@@ -137,7 +137,7 @@ def address_moduli(manifest: Manifest) -> list[tuple[str, int]]:
                 else:
                     moving.append(argument.address)
                     fixed += argument.when, argument.fetches_ahead
-                    fixed += *argument.extents, *argument.strides_bytes
+                    fixed += *argument.extents, *argument.box, *argument.strides_bytes
     return sorted(_address_uses(fixed) | {use for use in _address_uses(moving) if use[1] != _WHOLE})
 
 

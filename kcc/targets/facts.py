@@ -92,6 +92,8 @@ class Card(NamedTuple):
     """Those that clusters of more than two cannot use, since groups of units are uneven."""
     merges_requests: bool = False
     """Whether L2 is known to serve nearby units' requests for the same line as one."""
+    fills_slowly: bool = False
+    """Whether its copy engine is known to make a row of zeros more slowly than it loads one."""
     costs: tuple[tuple[str, int], ...] = ()
     """The cost model's constants, where they differ from an H100's. See `costs.py`."""
 

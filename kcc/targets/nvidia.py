@@ -77,6 +77,7 @@ SM_90A = Target(
         cache_domains=1,
         stranded_units=12,
         merges_requests=True,
+        fills_slowly=True,
     ),
 )
 

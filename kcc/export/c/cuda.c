@@ -261,7 +261,7 @@ static kcc_status cuda_encode(const Device *device, const TiledView *view, void 
     static const uint32_t steps[MAX_MAP_RANK] = {1, 1, 1, 1, 1};
     const TensorMap *map = view->map;
     TRY(CUDA(cuTensorMapEncodeTiled, encoded, map->data_type, (uint32_t)map->rank,
-             (void *)(uintptr_t)view->address, view->extents, view->strides_bytes, map->box, steps,
+             (void *)(uintptr_t)view->address, view->extents, view->strides_bytes, view->box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, map->swizzle,
              view->fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                  : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

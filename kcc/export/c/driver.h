@@ -51,6 +51,7 @@ typedef struct {
     int64_t address;
     bool fetches_ahead;
     uint64_t extents[MAX_MAP_RANK], strides_bytes[MAX_MAP_RANK];
+    uint32_t box[MAX_MAP_RANK];
 } TiledView;
 
 struct Vendor {

@@ -48,8 +48,7 @@ typedef struct {
     Expression when, address, fetches_ahead;
     int data_type, swizzle; /* As the driver numbers them. */
     int element_bits, rank;
-    Expression extents[MAX_MAP_RANK], strides_bytes[MAX_MAP_RANK - 1];
-    uint32_t box[MAX_MAP_RANK];
+    Expression extents[MAX_MAP_RANK], strides_bytes[MAX_MAP_RANK - 1], box[MAX_MAP_RANK];
 } TensorMap;
 
 typedef struct {

@@ -163,10 +163,12 @@ static kcc_status pack_map(Call *call, const Device *device, const TensorMap *ma
     unsigned char *encoded = first + TENSOR_MAP_BYTES * packed->map_count++;
     packed->arguments[packed->argument_count] = memset(encoded, 0, TENSOR_MAP_BYTES);
     if (!evaluate(call, map->when)) return check_arithmetic(call);
-    TiledView view = {map, evaluate(call, map->address), false, {0}, {0}};
+    TiledView view = {map, evaluate(call, map->address), false, {0}, {0}, {0}};
     view.fetches_ahead = evaluate(call, map->fetches_ahead) != 0;
-    for (int axis = 0; axis < map->rank; axis++)
+    for (int axis = 0; axis < map->rank; axis++) {
         view.extents[axis] = (uint64_t)evaluate(call, map->extents[axis]);
+        view.box[axis] = (uint32_t)evaluate(call, map->box[axis]);
+    }
     for (int axis = 0; axis < map->rank - 1; axis++)
         view.strides_bytes[axis] = (uint64_t)evaluate(call, map->strides_bytes[axis]);
     TRY(check_arithmetic(call));

@@ -12,6 +12,7 @@ from kcc.ir import Index, Value
 from kcc.ir.nodes import Box
 from kcc.ir.tensor_copies import ROWS_PER_MESSAGE
 from kcc.lower.copies.cluster_tile import ClusterTile
+from kcc.lower.copies.edges import Share, has_short_box, share_of, short_rows
 from kcc.lower.copies.swizzled import MAX_BOX_SIDE, swizzled_tile, swizzled_tile_rules
 from kcc.lower.interfaces import RingCopy
 from kcc.lower.kernel import Context, Item, Place, Ring, RowMap, Work
@@ -22,7 +23,6 @@ from kcc.lower.layouts import (
     ClusterLayout,
     SharedTile,
     TransposedPanel,
-    bit_count,
     round_up,
 )
 from kcc.lower.plan import (
@@ -44,7 +44,7 @@ from kcc.lower.plan import (
 from kcc.lower.plan.parameters import array_of, tensor_map
 from kcc.lower.plan.streams import operand_stream, scale_tile
 from kcc.lower.problem import Operand, Problem, Scaling, Shape
-from kcc.lower.symbolic import K, Number, at_most, ceil_div, equal, minimum
+from kcc.lower.symbolic import K, Number, Symbolic, at_most, ceil_div, equal, minimum
 from kcc.targets.facts import SCHEDULERS_PER_UNIT
 
 _PACKED_ELEMENT_BYTES = 8
@@ -170,15 +170,26 @@ class Tma(RingCopy):
         box = Box(rows, tile.panel_width_bytes, tile.swizzle_bytes, bits)
         # On an H100 it gains 2%, but loses 7% on rows that straddle lines and 3% on 4-bit weights.
         fetches_ahead = 0 if operand.widened else equal(array.pitch_bytes % LINE_BYTES, 0)
-        groups = plan.problem.grouping.count
-        yield tensor_map(tensor.name, array, box, groups, fetches_ahead=fetches_ahead)
+        of_rows = partial(
+            tensor_map,
+            array=array,
+            box=box,
+            groups=plan.problem.grouping.count,
+            fetches_ahead=fetches_ahead,
+        )
+        yield of_rows(tensor.name)
+        if has_short_box(plan.tiling, stream):
+            size = plan.problem.extents[operand.size].fixed or Symbolic(operand.size)
+            yield of_rows(f"{tensor.name}_short", rows=short_rows(size, rows))
 
     def arrivals(self, plan: Plan) -> int:
         return 1
 
     def initialise(self, context: Context) -> None:
         for stream in context.plan.memory.moved_by(self.name):
-            context.build.emit("tensor.prefetch_map", context.parameters[f"{stream.tensor}_map"])
+            for name in f"{stream.tensor}_map", f"{stream.tensor}_short_map":
+                if name in context.parameters:
+                    context.build.emit("tensor.prefetch_map", context.parameters[name])
 
     def start_early(self, context: Context, work: Work) -> bool:
         """Bring B's first tiles to L2, so that memory does not idle between two kernels.
@@ -212,16 +223,18 @@ class Tma(RingCopy):
             message = context.lane * self.service_warps + warp
             leader = message.equals(0)
         # A barrier counts what lands, whoever sent it, and the zeros beyond a tensor's edge too.
-        expected = sum(map(_landing_bytes, streams)) * context.tiling.pair_size
+        whole_bytes = sum(map(_landing_bytes, streams)) * context.tiling.pair_size
 
         def load_tile(item: Item, place: Place) -> Place:
-            sends = [_sender(context, ring, stream, item, message) for stream in streams]
+            sources = [_Source(context, stream, item) for stream in streams]
+            sends = [_sender(context, ring, source, message) for source in sources]
+            expected = whole_bytes - sum(source.missing_bytes for source in sources)
 
             def fill_stage(trip: Value, place: Place) -> None:
                 k_tile = item.k.tile(trip)
                 with build.when(leader):
                     with build.when(context.leads):
-                        build.emit("mbarrier.expect", ring.full(place.stage), bytes=expected)
+                        build.emit("mbarrier.expect", ring.full(place.stage), expected)
                     for stream, send in zip(streams, sends, strict=True):
                         if not stream.operand.gathered:
                             send(k_tile, place.stage)
@@ -283,13 +296,7 @@ def _cluster_layout(tiling: Tiling, operand: Operand) -> ClusterLayout:
     moves = [base[operand.axis] for base in tiling.cluster.bases]
     if tiling.pair_size > 1 and operand.axis == 1:
         moves[0] = tiling.held_rows(operand)
-    # The chunks of a cluster take tiles along K in turn. TMA counts 4-bit values in pairs.
-    elements = tiling.schedule.tile[2] * operand.shared_bits // max(8, operand.shared_bits)
-    bases = [(move, 0) for move in moves]
-    bases += [(0, elements << bit) for bit in range(bit_count(tiling.cluster_chunks))]
-    if operand.transposed:
-        bases = [(across, down) for down, across in bases]
-    return ClusterLayout(tuple(bases))
+    return ClusterLayout(tuple((0, move) if operand.transposed else (move, 0) for move in moves))
 
 
 def _element_bits(stream: Stream) -> int:
@@ -325,23 +332,28 @@ class _Source:
     """Where in its tensor a stream's tiles lie, for one tile of `out`."""
 
     def __init__(self, context: Context, stream: Stream, item: Item) -> None:
-        self._context, self._stream = context, stream
+        self._context, self.stream = context, stream
         plan, axis = context.plan, stream.operand.axis
-        tensor_map = context.parameters[f"{stream.tensor}_map"]
-        self.tile = ClusterTile(
-            context.build, context.rank, tensor_map, stream.tile, stream.cluster
-        )
         self.box_rows = _box_rows(plan.tiling, stream)
         self.start = 0 - plan.tiling.cluster.origin(context.rank)[axis] if stream.is_operand else 0
         """The cluster's first row, as seen from this workgroup's."""
         self.first = item.along(axis) // (stream.scales.rows if stream.scales else 1)
         self._group = [item.group] * plan.problem.tensors[stream.tensor].is_grouped
+        self._share: Share | None = None
+        self.missing_bytes: Index = 0
+        """What a short box leaves out of each stage."""
+        tensor_map = context.parameters[f"{stream.tensor}_map"]
+        if has_short_box(plan.tiling, stream):
+            self._share = share_of(context, stream, self.first)
+            tensor_map = self._share.tensor_map
+            self.missing_bytes = self._share.missing_rows * stream.tile.row_bytes
+        self.tile = ClusterTile(
+            context.build, context.rank, tensor_map, stream.tile, stream.cluster
+        )
 
     def corners(self, k_tile: Value) -> Iterator[tuple[Index, Index]]:
         """The row and column of each panel of the whole cluster's tile."""
-        stream, tile = self._stream, self._stream.tile
-        if stream.is_operand:  # Its layout over the cluster adds the chunk again.
-            k_tile -= self._context.cluster_chunk
+        stream, tile = self.stream, self.stream.tile
         width = tile.panel_width_bytes * 8 // _element_bits(stream)
         for panel in range(tile.panels):
             if stream.is_transposed:
@@ -350,18 +362,18 @@ class _Source:
                 yield self.start, k_tile * (tile.panels * width) + panel * width
 
     def locate(self, row: Index, column: Index) -> list[Index]:
-        offset = partial(self._context.source_offset, self._stream.operand.axis)
-        if self._stream.is_transposed:
+        offset = partial(self._context.source_offset, self.stream.operand.axis)
+        if self.stream.is_transposed:
             return [self.first + offset(column), row, *self._group]
-        return [column, self.first + offset(row), *self._group]
+        first_row = self._share.first_row if self._share else self.first + offset(row)
+        return [column, first_row, *self._group]
 
 
 def _sender(
-    context: Context, ring: Ring, stream: Stream, item: Item, message: Value
+    context: Context, ring: Ring, source: _Source, message: Value
 ) -> Callable[[Value, Value], None]:
     """A function that sends one tile of K to a stage. In a gather, `message` is this lane's."""
-    source, pair = _Source(context, stream, item), context.tiling.pair_size > 1
-    tile = source.tile
+    stream, tile, pair = source.stream, source.tile, context.tiling.pair_size > 1
     if stream.operand.gathered:
         rows = RowMap(context, stream.tensor)
         position = source.first + tile.first_loaded_row(source.start)

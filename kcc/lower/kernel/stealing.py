@@ -99,7 +99,7 @@ class Stealing(Work):
     def _ask(self, place: Place) -> None:
         """No peer can have exited, as a multicast requires: each has yet to read this response."""
         build, full = self._build, self._ring.full(place.stage)
-        build.emit("mbarrier.expect", full, bytes=_RESPONSE_BYTES)
+        build.emit("mbarrier.expect", full, _RESPONSE_BYTES)
         with build.when(self._is_first()):
             self._ring.wait_until_empty(_to_fill(place))
             name = "launch.cancel_for_cluster" if self._size > 1 else "launch.cancel"

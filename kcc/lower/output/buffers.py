@@ -13,7 +13,7 @@ from kcc.ir.tensor_copies import MIN_INDEXED_ROW_BYTES
 from kcc.ir.types import I32
 from kcc.lower.interfaces import Locate, Store, Storer
 from kcc.lower.kernel import Context
-from kcc.lower.layouts import LINE_BYTES, SharedTile, largest_power_of_two_in
+from kcc.lower.layouts import LINE_BYTES, SWIZZLE_ROWS, SharedTile, largest_power_of_two_in
 from kcc.lower.output.evaluate import first_phase_cycles, first_phase_registers
 from kcc.lower.output.staging import Stager
 from kcc.lower.plan import Arena, Array, Constants, Cycles, Memory, Parameter, Plan, Staging, Tiling
@@ -22,6 +22,7 @@ from kcc.lower.problem import Epilogue
 from kcc.lower.symbolic import Number, equal, minimum
 
 _TALLEST_BUFFER_ROWS = 32
+_LARGEST_NARROW_BUFFER_BYTES = 2560
 _REGISTERS_FOR_A_MATRIX = 16
 _REGISTERS_FOR_INDICES = 4
 """For each band that is scattered."""
@@ -71,7 +72,7 @@ class StoreThroughBuffers(_StagedStore):
 
     def staging(self, tiling: Tiling, arena: Arena) -> Staging:
         epilogue, width_bytes = tiling.epilogue, _width_bytes(tiling)
-        rows = largest_power_of_two_in(tiling.alignments[0], _TALLEST_BUFFER_ROWS)
+        rows = _buffer_rows(tiling, width_bytes)
         tile = SharedTile(rows, width_bytes, width_bytes, swizzled=True)
         # A second buffer is worth less than another stage, so it gets only what those leave.
         room = arena.room_bytes(tiling.target.shared_bytes) // (tiling.math_warps * tile.size_bytes)
@@ -104,6 +105,16 @@ class StoreThroughBuffers(_StagedStore):
 def _width_bytes(tiling: Tiling) -> int:
     contiguous_bytes = tiling.alignments[1] * tiling.epilogue.staged.bits // 8
     return largest_power_of_two_in(contiguous_bytes, LINE_BYTES)
+
+
+def _buffer_rows(tiling: Tiling, width_bytes: int) -> int:
+    """Where a team's warps lie side by side their rows are short, so a buffer takes many."""
+    height = tiling.alignments[0]
+    if tiling.team[1] == 1 or tiling.target.row_copies:
+        return largest_power_of_two_in(height, _TALLEST_BUFFER_ROWS)
+    step = largest_power_of_two_in(height, 2 * SWIZZLE_ROWS)
+    heights = range(step, _LARGEST_NARROW_BUFFER_BYTES // width_bytes + 1, step)
+    return max(each for each in heights if height % each == 0)
 
 
 def _buffer_fills(tiling: Tiling, buffer: SharedTile) -> int:

@@ -91,6 +91,7 @@ class SpecialisedLoop:
 
     def _set_up(self, initialise: Callable[[], None]) -> None:
         context, build = self._context, self._build
+        self._work.look_ahead(self._is_in(context.plan.warps.roles[self._copies[0].name]))
         with build.when(context.thread.equals(0)):
             self._initialise()
             self._work.initialise()
@@ -107,5 +108,8 @@ class SpecialisedLoop:
             **{copy.name: partial(copy.produce, context, ring, work) for copy in self._copies},
         }
         for name, warps in context.plan.warps.roles.items():
-            with self._build.when((context.warp >= warps.start) & (context.warp < warps.stop)):
+            with self._build.when(self._is_in(warps)):
                 roles[name](context.warp - warps.start)
+
+    def _is_in(self, warps: range) -> Value:
+        return (self._context.warp >= warps.start) & (self._context.warp < warps.stop)

@@ -119,10 +119,17 @@ def scalar(name: str, type: Type, value: Number) -> Parameter:
 
 
 def tensor_map(
-    name: str, array: Array, box: Box, groups: int = 0, when: Number = 1, fetches_ahead: Number = 1
+    name: str,
+    array: Array,
+    box: Box,
+    groups: int = 0,
+    when: Number = 1,
+    fetches_ahead: Number = 1,
+    rows: Number = 0,
 ) -> Parameter:
+    """It may move fewer `rows` than its box has room for."""
     extents, strides = [array.columns, array.rows], [array.pitch_bytes]
-    sides = [box.row_bytes // max(1, box.element_bits // 8), box.rows]
+    sides = [box.row_bytes // max(1, box.element_bits // 8), rows or box.rows]
     if array.group_pitch_bytes is not None:
         extents.append(groups)
         strides.append(array.group_pitch_bytes)
@@ -133,7 +140,7 @@ def tensor_map(
         address=expression(array.address),
         extents=tuple(map(expression, extents)),
         strides_bytes=tuple(map(expression, strides)),
-        box=tuple(sides),
+        box=tuple(map(expression, sides)),
         swizzle_bytes=box.swizzle_bytes,
         fetches_ahead=expression(fetches_ahead),
     )

@@ -4,8 +4,7 @@ Every workgroup sums its own chunk of one tile. Each warp's part of that tile ha
 its owner, which alone runs the epilogue. The others send their sums into the owner's ring, which is
 free because these workgroups have no next tile.
 
-The owner adds chunks in pairs, by the bits of their numbers. Addition commutes, so the result has
-the same bits whichever chunk the owner holds.
+The owner adds the chunks first to last, so the result has the same bits whichever of them it holds.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from math import prod
 
 from kcc.dtypes import MAX_SIZE
 from kcc.ir import Index, Type, Value
-from kcc.ir.types import F32
+from kcc.ir.types import F32, I32
 from kcc.lower.interfaces import Split, Stores
 from kcc.lower.kernel import Context, KRange, WarpTile
 from kcc.lower.layouts import CHUNK_BYTES
@@ -51,9 +50,9 @@ class ClusterSplit(Split):
     def key_rules(self, problem: Problem, schedule: Schedule) -> Rules:
         chunks, most = schedule.split_k, problem.target.max_cluster
         yield (
-            chunks.bit_count() == 1 and prod(schedule.cluster) * chunks <= most,
+            prod(schedule.cluster) * chunks <= most,
             "split_k cluster reduction",
-            f"a cluster holds every chunk: a power of two, of {most} workgroups in all",
+            f"a cluster holds every chunk, and has at most {most} workgroups in all",
         )
 
     def cluster_chunks(self, schedule: Schedule) -> int:
@@ -139,20 +138,21 @@ class _Exchange:
         """Have each warp's owner call `finish` with the sums over all of K."""
         context, tiling, build = self._context, self._tiling, self._build
         owner, slot = context.warp // self._owned_warps, context.warp % self._owned_warps
-        distance = owner ^ context.cluster_chunk
+        chunk = build.lift(context.cluster_chunk)
         with build.when(context.lane < tiling.cluster_chunks):
             build.emit("mbarrier.arrive_at", self._idle, self._rank_of(context.lane))
         # Owners wait too, or their workgroup might exit before a peer has arrived.
         context.wait_for_phase(self._idle, 0)
         build.branch(
-            distance.equals(0),
+            owner.equals(chunk),
             lambda: finish(self._receive(sums, slot)),
-            lambda: self._send(sums, self._rank_of(owner), slot, distance),
+            lambda: self._send(sums, self._rank_of(owner), slot, chunk - (owner < chunk).to(I32)),
         )
 
-    def _send(self, sums: WarpTile, rank: Index, slot: Value, distance: Value) -> None:
+    def _send(self, sums: WarpTile, rank: Index, slot: Value, sender: Value) -> None:
+        """`sender` counts the chunks that the owner does not hold."""
         build = self._build
-        start = build.value("peer.address", self._start(slot, distance), rank)
+        start = build.value("peer.address", self._start(slot, sender), rank)
         landed = build.value("peer.address", self._landed(slot), rank)
         for number, piece in enumerate(self._pieces):
             values = (sums(*position) for position in piece)
@@ -160,12 +160,13 @@ class _Exchange:
 
     def _receive(self, sums: WarpTile, slot: Value) -> WarpTile:
         context, tiling, build = self._context, self._tiling, self._build
-        distances = range(1, tiling.cluster_chunks)
+        senders = range(tiling.cluster_chunks - 1)
         with build.when(context.lane.equals(0)):
-            expected_bytes = len(distances) * self._sum_bytes
-            build.emit("mbarrier.expect", self._landed(slot), bytes=expected_bytes)
+            expected_bytes = len(senders) * self._sum_bytes
+            build.emit("mbarrier.expect", self._landed(slot), expected_bytes)
         context.wait_for_phase(self._landed(slot), 0, scope="cluster")
-        starts = [self._start(slot, distance) for distance in distances]
+        starts = [self._start(slot, sender) for sender in senders]
+        own_is_before = [build.lift(context.cluster_chunk) <= sender for sender in senders[1:]]
         places = {
             position: (number, at)
             for number, piece in enumerate(self._pieces)
@@ -180,15 +181,13 @@ class _Exchange:
 
         def total(row: int, column: int) -> Value:
             number, at = places[row, column]
-            return self._in_pairs([sums(row, column), *(each[at] for each in received(number))])
+            (so_far, *others), waiting = (each[at] for each in received(number)), sums(row, column)
+            for other, goes_first in zip(others, own_is_before, strict=True):
+                so_far = context.add_sums(so_far, build.select(goes_first, waiting, other))
+                waiting = build.select(goes_first, other, waiting)
+            return context.add_sums(so_far, waiting)
 
         return total
-
-    def _in_pairs(self, terms: list[Value]) -> Value:
-        if len(terms) == 1:
-            return terms[0]
-        halves = terms[: len(terms) // 2], terms[len(terms) // 2 :]
-        return self._context.add_sums(*map(self._in_pairs, halves))
 
     def _rank_of(self, chunk: Value) -> Index:
         """Of the workgroup that has this one's tile, and that chunk."""
@@ -197,8 +196,8 @@ class _Exchange:
     def _landed(self, slot: Index) -> Index:
         return (slot + 1) * BARRIER_BYTES + self._idle
 
-    def _start(self, slot: Value, distance: Index) -> Value:
-        place = slot * (self._tiling.cluster_chunks - 1) + distance - 1
+    def _start(self, slot: Value, sender: Index) -> Value:
+        place = slot * (self._tiling.cluster_chunks - 1) + sender
         return place * self._sum_bytes + self._context.lane * CHUNK_BYTES
 
     def _offset(self, piece: int) -> int:

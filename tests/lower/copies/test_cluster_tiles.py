@@ -50,7 +50,7 @@ def copy_kernel(layout, box_rows, row_count, indexed):
 
     with build.when(lane.equals(0)):
         build.emit("mbarrier.init", BARRIER, arrivals=1)
-        build.emit("mbarrier.expect", BARRIER, bytes=TILE.size_bytes)
+        build.emit("mbarrier.expect", BARRIER, TILE.size_bytes)
         build.emit("mbarrier.publish")
     build.emit("cluster.sync.ordered")
     with senders(source.share_rows):
