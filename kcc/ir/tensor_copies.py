@@ -101,6 +101,9 @@ class TensorCopyRules:
         match maker and maker.name:
             case "add" | "sub" | "mod" | "select" if maker:
                 return gcd(*map(self._factor, maker.operands[-2:]))
+            case "if" if maker:
+                place = maker.results.index(value)
+                return gcd(*(self._factor(block.yields[place]) for block in maker.blocks))
             case "mul" if maker:
                 return self._factor(maker.operands[0]) * self._factor(maker.operands[1])
         return 1

@@ -147,23 +147,31 @@ class _Carrier:
     def load_tile(self, item: Item, place: Place) -> Place:
         build, ring, instruction = self._build, self._ring, self._plan.problem.instruction
 
-        def fill_stage(trip: Value, place: Place) -> None:
-            with build.when((trip % self._trips).equals(0) if self._trips > 1 else None):
-                self._carry(_Span(item, trip, ring.slot(place, self._laps, filling=True)))
+        def trip(index: Value, place: Place) -> Place:
+            wait = partial(ring.wait_until_empty, place)
+
+            def start_span() -> None:
+                self._carry(_Span(item, index, ring.slot(place, self._laps, filling=True)), wait)
                 if instruction.scales and instruction.operands == "shared":
                     build.emit("proxy.fence")  # The matrix unit reads them itself.
                 build.emit("warp.sync")
+
+            if self._trips > 1:
+                build.branch((index % self._trips).equals(0), start_span, wait)
+            else:
+                start_span()
             ring.arrive(ring.full(place.stage))
+            return ring.advance(place)
 
-        return ring.fill(item.k, place, fill_stage)
+        return build.loop(0, item.k.trips, 1, trip, place, name="trip", never_empty=True)
 
-    def _carry(self, span: _Span) -> None:
+    def _carry(self, span: _Span, wait_for_stage: Callable[[], None]) -> None:
         """In batches, each of which starts all its loads before its first write."""
         batch = _batch_scales(self._plan)
 
-        def carry(pieces: Iterable[tuple[Stream, Index]]) -> None:
+        def carry(pieces: Iterable[tuple[Stream, Index]], pause: Callable[[], object]) -> None:
             writes = [self._fetch(span, *piece) for piece in pieces]
-            self._build.emit("warp.sync")  # Or ptxas moves each load down to its write.
+            pause()  # Without one, ptxas moves each load down to its write.
             for write in writes:
                 write()
 
@@ -171,11 +179,13 @@ class _Carrier:
             return range(0, min(batch, self._count(stream)), self._threads)
 
         def carry_batch(stream: Stream, start: Value, _: None) -> None:
-            carry((stream, start + each) for each in firsts(stream))
+            pieces = ((stream, start + each) for each in firsts(stream))
+            carry(pieces, partial(self._build.emit, "warp.sync"))
 
-        if sum(map(self._count, self._streams)) <= batch:
-            carry((stream, first) for stream in self._streams for first in firsts(stream))
+        if sum(map(self._count, self._streams)) <= batch:  # Loads need no stage.
+            carry(((it, first) for it in self._streams for first in firsts(it)), wait_for_stage)
             return
+        wait_for_stage()
         for stream in self._streams:
             each_batch = partial(carry_batch, stream)
             self._build.loop(0, self._count(stream), batch, each_batch, None, never_empty=True)

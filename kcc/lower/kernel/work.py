@@ -136,7 +136,8 @@ class Persistent(Work):
 
         def visit(tile: Value, state: State) -> State:
             corner = build.branch(tile.equals(first), lambda: known, lambda: self._corner_of(tile))
-            return body(Item(*map(build.lift, corner), 0, self._whole.row_end, self.k), state)
+            row, column = map(build.lift, corner)
+            return body(Item(row, column, 0, self._whole.row_end, self.k), state)
 
         return build.loop(
             first, self._count, self._stride(), visit, state, name="tile", never_empty=True

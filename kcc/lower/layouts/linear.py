@@ -20,7 +20,7 @@ from kcc.targets.facts import Bases, Fragment
 
 
 def bit_count(size: int) -> int:
-    """How many bits index `size` things, a power of two."""
+    """How many bits index `size` things, a power of two. Any other size is rounded down to one."""
     return size.bit_length() - 1
 
 

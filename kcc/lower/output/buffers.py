@@ -13,16 +13,17 @@ from kcc.ir.tensor_copies import MIN_INDEXED_ROW_BYTES
 from kcc.ir.types import I32
 from kcc.lower.interfaces import Locate, Store, Storer
 from kcc.lower.kernel import Context
-from kcc.lower.layouts import LINE_BYTES, SWIZZLE_ROWS, SharedTile, largest_power_of_two_in
+from kcc.lower.layouts import LINE_BYTES, SharedTile, bit_count, largest_power_of_two_in
 from kcc.lower.output.evaluate import first_phase_cycles, first_phase_registers
 from kcc.lower.output.staging import Stager
+from kcc.lower.output.stores import map_name
 from kcc.lower.plan import Arena, Array, Constants, Cycles, Memory, Parameter, Plan, Staging, Tiling
 from kcc.lower.plan.parameters import array_of, input_parameters, parameters_of, scalar, tensor_map
 from kcc.lower.problem import Epilogue
 from kcc.lower.symbolic import Number, equal, minimum
 
 _TALLEST_BUFFER_ROWS = 32
-_LARGEST_NARROW_BUFFER_BYTES = 2560
+_BUFFER_BYTES = 2048
 _REGISTERS_FOR_A_MATRIX = 16
 _REGISTERS_FOR_INDICES = 4
 """For each band that is scattered."""
@@ -71,16 +72,14 @@ class StoreThroughBuffers(_StagedStore):
     name = "store_through_buffers"
 
     def staging(self, tiling: Tiling, arena: Arena) -> Staging:
-        epilogue, width_bytes = tiling.epilogue, _width_bytes(tiling)
-        rows = _buffer_rows(tiling, width_bytes)
-        tile = SharedTile(rows, width_bytes, width_bytes, swizzled=True)
+        epilogue, (tile, rest) = tiling.epilogue, _piece_tiles(tiling)
         # A second buffer is worth less than another stage, so it gets only what those leave.
         room = arena.room_bytes(tiling.target.shared_bytes) // (tiling.math_warps * tile.size_bytes)
         buffers = min(2, _buffer_fills(tiling, tile), max(1, room))
-        can_scatter = tiling.target.row_copies and width_bytes >= MIN_INDEXED_ROW_BYTES
+        can_scatter = tiling.target.row_copies and tile.row_bytes >= MIN_INDEXED_ROW_BYTES
         is_plain_copy = epilogue.store != "add" and not epilogue.late_loads
         by_tma = is_plain_copy and (can_scatter or not epilogue.is_scattered)
-        return Staging(tile, buffers, by_tma=by_tma)
+        return Staging(tile, buffers, by_tma=by_tma, rest=rest)
 
     def registers(self, tiling: Tiling, memory: Memory) -> int:
         epilogue = tiling.epilogue
@@ -92,14 +91,15 @@ class StoreThroughBuffers(_StagedStore):
         return _buffer_fills(plan.tiling, plan.memory.staging.tile) * constants.piece_cycles
 
     def tensor_maps(self, plan: Plan, destination: Array) -> Iterator[Parameter]:
-        epilogue, tile = plan.tiling.epilogue, plan.memory.staging.tile
-        if plan.memory.staging.by_tma:
+        epilogue, staging = plan.tiling.epilogue, plan.memory.staging
+        for tile in filter(None, (staging.tile, staging.rest) if staging.by_tma else ()):
             rows = 1 if epilogue.is_scattered else tile.rows
             box = Box(rows, tile.row_bytes, tile.swizzle_bytes, epilogue.tensor.dtype.bits)
-            when = _is_aligned(epilogue, destination)
-            yield tensor_map(
-                epilogue.tensor.name, destination, box, plan.problem.grouping.count, when
+            name, when = (
+                map_name(epilogue.tensor, staging, tile),
+                _is_aligned(epilogue, destination),
             )
+            yield tensor_map(name, destination, box, plan.problem.grouping.count, when)
 
 
 def _width_bytes(tiling: Tiling) -> int:
@@ -107,19 +107,36 @@ def _width_bytes(tiling: Tiling) -> int:
     return largest_power_of_two_in(contiguous_bytes, LINE_BYTES)
 
 
-def _buffer_rows(tiling: Tiling, width_bytes: int) -> int:
-    """Where a team's warps lie side by side their rows are short, so a buffer takes many."""
-    height = tiling.alignments[0]
-    if tiling.team[1] == 1 or tiling.target.row_copies:
-        return largest_power_of_two_in(height, _TALLEST_BUFFER_ROWS)
-    step = largest_power_of_two_in(height, 2 * SWIZZLE_ROWS)
-    heights = range(step, _LARGEST_NARROW_BUFFER_BYTES // width_bytes + 1, step)
-    return max(each for each in heights if height % each == 0)
+def _piece_tiles(tiling: Tiling) -> tuple[SharedTile, SharedTile | None]:
+    """The usual piece, and the rest. A warpgroup's tile may have any multiple of 8 on one side, and
+    pieces that divided it would often be tiny."""
+    (height, width), narrow_bytes = tiling.alignments, _width_bytes(tiling)
+    rows = largest_power_of_two_in(height, _TALLEST_BUFFER_ROWS)
+
+    def tile(rows: int, row_bytes: int) -> SharedTile:
+        return SharedTile(rows, row_bytes, row_bytes, swizzled=row_bytes.bit_count() == 1)
+
+    if tiling.team == (1, 1) or tiling.target.row_copies or tiling.epilogue.is_scattered:
+        return tile(rows, narrow_bytes), None
+    if tiling.swapped:  # Its rows are short, so a buffer takes many.
+        rows = min(height, _BUFFER_BYTES // narrow_bytes)
+        return tile(rows, narrow_bytes), tile(
+            height % rows, narrow_bytes
+        ) if height % rows else None
+    run_bytes = width * tiling.epilogue.staged.bits // 8
+    row_bytes = min(LINE_BYTES, 1 << bit_count(run_bytes))
+    rest_bytes = run_bytes % row_bytes
+    return tile(rows, row_bytes), tile(rows, rest_bytes) if rest_bytes else None
 
 
 def _buffer_fills(tiling: Tiling, buffer: SharedTile) -> int:
     """For one warp's tile."""
-    return prod(tiling.stored_warp_tile) * tiling.epilogue.staged.bits // 8 // buffer.size_bytes
+    (rows, columns), (height, width) = tiling.stored_warp_tile, tiling.alignments
+    down, across = (
+        -(-height // buffer.rows),
+        -(-width * tiling.epilogue.staged.bits // 8 // buffer.row_bytes),
+    )
+    return rows // height * down * (columns // width) * across
 
 
 def _is_aligned(epilogue: Epilogue, destination: Array) -> Number:

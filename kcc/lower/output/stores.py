@@ -15,8 +15,9 @@ from kcc.ir.types import I32, SOURCE_READ, words
 from kcc.lower.copies.cluster_tile import ClusterTile
 from kcc.lower.interfaces import Locate
 from kcc.lower.kernel import Context, Item, RowMap
-from kcc.lower.layouts import CHUNK_BYTES, ClusterLayout
+from kcc.lower.layouts import CHUNK_BYTES, ClusterLayout, SharedTile
 from kcc.lower.output.functions import FUNCTIONS
+from kcc.lower.plan import Staging
 from kcc.lower.problem import Tensor
 from kcc.lower.problem.epilogue import Chunk, Load
 
@@ -42,11 +43,17 @@ class _Piece(NamedTuple):
     room: Value
 
 
+def map_name(tensor: Tensor, staging: Staging, tile: SharedTile) -> str:
+    """Each shape of piece has a tensor map of its own."""
+    return tensor.name if tile == staging.tile else f"{tensor.name}_rest"
+
+
 class GlobalStores:
-    def __init__(self, context: Context, locate: Locate) -> None:
+    def __init__(self, context: Context, locate: Locate, tile: SharedTile) -> None:
         self._context, self._build, self._locate = context, context.build, locate
         self._epilogue, staging = context.tiling.epilogue, context.plan.memory.staging
-        self._tensor, self._tile, self._by_tma = self._epilogue.tensor, staging.tile, staging.by_tma
+        self._tensor, self._tile, self._by_tma = self._epilogue.tensor, tile, staging.by_tma
+        self._map_name = map_name(self._tensor, staging, tile)
         self._lanes, self._staged_bytes = (
             context.plan.target.warp_lanes,
             self._epilogue.staged.bits // 8,
@@ -109,7 +116,7 @@ class GlobalStores:
 
     def _store_by_tma(self, staged: _Staged) -> None:
         context, build = self._context, self._build
-        out_map = context.parameters[f"{self._tensor.name}_map"]
+        out_map = context.parameters[f"{self._map_name}_map"]
         tile = ClusterTile(build, context.rank, out_map, self._tile, ClusterLayout(()))
         if not self._rows:
             group = [staged.item.group] * self._tensor.is_grouped

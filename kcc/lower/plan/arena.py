@@ -28,6 +28,8 @@ class Staging(NamedTuple):
     start_bytes: int = 0
     sharers: int = 1
     """How many warps pool their results in each buffer."""
+    rest: SharedTile | None = None
+    """A shorter or narrower piece, where `tile` does not divide a run of the warp's results."""
 
     @property
     def warp_bytes(self) -> int:
