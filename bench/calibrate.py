@@ -19,7 +19,7 @@ import kcc
 from bench.public_times import fastest, read_aiter, read_configurator
 from kcc.lower.problem import state_problem
 from kcc.lower.search.cost import Cost, constants_of
-from kcc.lower.search.h100_constants import FITTED
+from kcc.lower.search.estimate import ASSUMED
 from kcc.lower.search.planner import competitors
 from kcc.lower.search.selection import cheapest_rows, evaluated
 from kcc.lower.symbolic import K, M, N
@@ -118,7 +118,7 @@ def calibrate(target, times):
 
     # From the H100's, so that the result does not depend on the last one.
     start = constants_of(TARGETS[target].card)._replace(
-        **{it: getattr(FITTED, it) for it in BOUNDS}
+        **{it: getattr(ASSUMED, it) for it in BOUNDS}
     )
     constants = fit(start, half(0).values())
     return constants, median_errors(constants, half(1))

@@ -12,7 +12,8 @@ LARGEST_M = 16384
 LARGEST_GROUPED_M = 32768
 """Each token makes a row for several experts."""
 GROUPED_BLOCKWISE = "grouped_blockwise"
-"""It has no file in specs/: it is fp8_blockwise, with groups."""
+GROUPED = {GROUPED_BLOCKWISE: "fp8_blockwise", "grouped_bf16": "bf16"}
+"""These have no file in specs/: each is another, with groups."""
 _MORE_WEIGHTS = {
     "w4a16_mxfp4": {"b": {"dtype": "fp4_e2m1", "scale": "mx", "preshuffle": True}},
     "w4a16_nvfp4": {"b": {"dtype": "fp4_e2m1", "scale": "nvfp4", "preshuffle": True}},
@@ -59,9 +60,12 @@ SUITE = [Case.from_row(row) for row in read_rows(ROOT / "bench/suite.csv")]
 
 def spec_of(case: Case) -> dict[str, Any]:
     name, largest_m = case.spec, LARGEST_M
-    if name == GROUPED_BLOCKWISE:
-        name, largest_m = "fp8_blockwise", LARGEST_GROUPED_M
-    if changes := _MORE_WEIGHTS.get(name, {}):
+    if name in GROUPED:
+        name, largest_m = GROUPED[name], LARGEST_GROUPED_M
+    changes = _MORE_WEIGHTS.get(name, {})
+    if name == "w4a16_int4":  # As every peer does.
+        changes = {"math": {"round_weights": True}}
+    if changes or name == "w4a16_exact":
         name = "w4a16_int4"
     groups = case.groups if case.groups > 1 else None
     shape = {"m": [1, largest_m], "n": case.n, "k": case.k, "groups": groups}

@@ -1,91 +1,210 @@
-"""Fit the cost model's constants to the times that `python -m bench.model --record` wrote.
+"""Fit the cost model's constants to the times of `python -m bench.survey`. It needs no GPU.
 
-It needs no GPU. The model only has to rank the plans of one case, so what it lowers is the error
-that remains once each case's mean is taken out, and the time lost by following its advice.
+The model mostly has to rank the plans of one case, so most of each case's mean error is forgiven.
+A plan counts for more the nearer it is to the fastest, whether on the card or in the model. The
+method is Gauss-Newton on logarithms, reweighted so that outliers count for little.
 """
 
-import json
-from functools import cache
-from math import exp, log
-from statistics import fmean
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import cache, partial
+from pathlib import Path
 
 import click
+import numpy as np
 
-import kcc
-from bench.cases import Case, spec_of
+from bench import survey
+from bench.cases import Case
 from bench.layers import is_held_out
+from kcc.bundling.pool import usable_cores
+from kcc.expression import Expression, array_operators, evaluate_once
+from kcc.lower.plan import Constants
 from kcc.lower.problem import state_problem
+from kcc.lower.search import h100_constants
 from kcc.lower.search.candidates import candidates
 from kcc.lower.search.cost import Cost
-from kcc.lower.search.h100_constants import FITTED
+from kcc.lower.symbolic import K, M, N, Symbolic, expression
+from kcc.targets import TARGETS
 
-DOUBT = 0.008
-"""A plan that the model puts this much behind the best counts as 1/e as likely to be chosen."""
-REGRET_WEIGHT, SCALE_WEIGHT = 0.6, 0.1
-STEPS = 1.5, 1.5, 1.2, 1.2, 1.2, 1.07, 1.07, 1.03
+CARD = TARGETS["sm_90a"].card
+START = Constants(
+    work_percent=66,
+    waiting_percent=64,
+    latency_cycles=1940,
+    multicast_latency_cycles=270,
+    copy_bytes_per_cycle=89,
+    empty_row_percent=514,
+    trip_cycles=36,
+    read_percent=100,
+    issue_cycles=12,
+    carried_scale_percent=25,
+    skipped_percent=50,
+    promotion_cycles=41,
+    promotion_percent=50,
+    scale_product_percent=460,
+    widening_cycles=145,
+    folding_cycles=59,
+    arithmetic_percent=70,
+    promotion_pause_percent=157,
+    widening_pause_percent=248,
+    overlapped_tile_cycles=450,
+    piece_cycles=63,
+    lone_buffer_cycles=70,
+    stored_line_percent=330,
+    stored_row_percent=58,
+    hidden_store_percent=70,
+    activation_percent=5,
+    peer_line_percent=900,
+    exchange_cycles=350,
+    peer_cycles=32,
+    refill_cycles=3000,
+    last_wave_percent=50,
+    crowding_percent=10,
+    early_crowding_percent=10,
+    uneven_percent=14,
+    memory_percent=97,
+    result_percent=30,
+    crossing_percent=22,
+    last_tile_percent=70,
+    product_percent=8,
+    loaded_bytes_per_cycle=320,
+    a_load_percent=90,
+    multicast_percent=77,
+    paired_percent=90,
+    start_cycles=2600,
+    launch_cycles=740,
+    cluster_cycles=120,
+    last_trip_percent=48,
+    last_store_percent=50,
+    early_gain_cycles=340,
+    reduction_cycles=3000,
+)
+"""Rough values, to which the fit is weakly drawn. One that no time depends on stays as it is."""
+ROUNDS = 14
+_ORDINARY_US = 1.5
+"""What the ordinary kernel takes by itself."""
+_STEP, _LONGEST_STEP, _PULL = 0.08, 0.4, 0.0002
+_NEAR, _NOISE, _FORGIVEN = 0.08, 0.015, 0.7
+_NAMES = [name for name, value in START._asdict().items() if value]
+_OPERATORS = array_operators(np)
 
 
 @cache
-def plan_of(case, schedule):
-    spec = kcc.Spec(**spec_of(case) | {"schedule": json.loads(schedule)})
-    return candidates(state_problem(spec), spec.schedule.given())[0]
+def _cycles(kind: Case, schedule: str) -> Expression:
+    """Of the sizes and the constants."""
+    spec = survey.open_spec(kind, schedule)
+    plan = candidates(state_problem(spec), spec.schedule.given())[0]
+    unknown = Constants(**{name: Symbolic(name) for name in _NAMES})
+    return expression(Cost(plan, unknown).cycles(M, N, K, CARD.units))
 
 
-def read(line):
-    record = json.loads(line)
-    tried, case = record.pop("tried"), Case(**record)
-    if is_held_out(case.n, case.k):
-        raise click.ClickException(f"{case} is on a held-out layer, which no fit may see")
-    return case, [(plan_of(case, json.dumps(schedule)), log(us)) for schedule, us in tried]
+def _log_us(values, kernels):
+    """A row for each row of `values`, and a column for each shape of each kernel."""
+    known = {name: values[:, [column]] for column, name in enumerate(_NAMES)}
+    cycles = [
+        evaluate_once(_cycles(*key), known | dict(zip("mnk", shapes.T, strict=True)), _OPERATORS)
+        for key, shapes in kernels
+    ]
+    return np.log(np.hstack(cycles) / CARD.clock_mhz)
 
 
-def predictions(constants, case, trials):
-    """Pairs of modelled and measured microseconds, as logarithms."""
-    card = trials[0][0].target.card
-    cycles = (Cost(plan, constants).cycles_at(case.shape, card.units) for plan, _ in trials)
-    return [(log(each / card.clock_mhz), us) for each, (_, us) in zip(cycles, trials, strict=True)]
+class Times:
+    def __init__(self, trials: Sequence[survey.Trial], pool: Executor) -> None:
+        by_kernel = defaultdict(list)
+        for trial in trials:
+            if is_held_out(trial.case.n, trial.case.k):
+                raise click.ClickException(f"{trial.case} is held out, so no fit may see it")
+            by_kernel[trial.case._replace(m=0, n=1, k=1), trial.schedule].append(trial)
+        self.trials = [each for own in by_kernel.values() for each in own]
+        kernels = [(key, np.array([it.case.shape for it in own])) for key, own in by_kernel.items()]
+        self._batches, self._pool = (
+            [kernels[at : at + 100] for at in range(0, len(kernels), 100)],
+            pool,
+        )
+        numbers = {case: at for at, case in enumerate(dict.fromkeys(it.case for it in self.trials))}
+        self._cases = np.array([numbers[it.case] for it in self.trials])
+        # A server's kernels follow kcc's own about as often as they follow others.
+        self.log_us = np.log(
+            [(own + other - _ORDINARY_US) / 2 if other else own for _, _, own, other in self.trials]
+        )
+
+    def modelled(self, values):
+        return np.hstack(list(self._pool.map(partial(_log_us, values), self._batches)))
+
+    def behind(self, log_us):
+        """How far each is from the fastest of its case."""
+        least = np.full(self._cases.max() + 1, np.inf)
+        np.minimum.at(least, self._cases, log_us)
+        return log_us - least[self._cases]
+
+    def case_means(self, terms, weights):
+        totals = np.bincount(self._cases, terms * weights) / np.bincount(self._cases, weights)
+        return totals[self._cases]
+
+    def shared_out(self, weights):
+        """So that every case counts alike."""
+        return weights / np.bincount(self._cases, weights)[self._cases] / (self._cases.max() + 1)
 
 
-def loss(pairs):
-    bias = fmean(model - real for model, real in pairs)
-    (favourite, _), best = min(pairs), min(real for _, real in pairs)
-    chances = [exp((favourite - model) / DOUBT) for model, _ in pairs]
-    regret = fmean([real - best for _, real in pairs], chances)
-    spread = fmean((model - real - bias) ** 2 for model, real in pairs)
-    return spread + REGRET_WEIGHT * regret + SCALE_WEIGHT * bias**2
+def fit(times: Times, rounds: int = ROUNDS) -> Constants:
+    start = logs = np.log([getattr(START, name) for name in _NAMES])
+    for left in range(rounds, 0, -1):
+        values = np.maximum(np.rint(np.exp(logs)), 1).astype(int)
+        raised = np.maximum(np.rint(values * np.exp(_STEP)), values + 1).astype(int)
+        base, *others = times.modelled(np.vstack([values, values + np.diag(raised - values)]))
+        slopes = (np.array(others) - base) / np.log(raised / values)[:, None]
+        behind = np.minimum(times.behind(times.log_us), times.behind(base))
+        weights = times.shared_out(1 / (1 + (behind / _NEAR) ** 2))
+        errors, *slopes = (
+            it - _FORGIVEN * times.case_means(it, weights) for it in (base - times.log_us, *slopes)
+        )
+        weighted = slopes * (weights / np.hypot(errors, _NOISE))
+        curvature = weighted @ np.transpose(slopes) + _PULL * np.eye(len(logs))
+        step = np.linalg.solve(curvature, weighted @ errors + _PULL * (logs - start))
+        longest = _LONGEST_STEP * left / rounds
+        logs = logs - np.clip(step, -longest, longest)
+    return Constants(
+        **{name: max(1, round(it)) for name, it in zip(_NAMES, np.exp(logs), strict=True)}
+    )
 
 
-def fit(cases, constants=FITTED):
-    """One constant at a time, in shrinking steps."""
+def report(times: Times, constants: Constants) -> str:
+    """The time of the model's choice ÷ that of the fastest. Noise alone makes that about 1.01."""
+    (modelled,) = times.modelled(np.array([[getattr(constants, name) for name in _NAMES]]))
+    losses, by_spec = times.behind(times.log_us), defaultdict(dict)
+    for at in np.flatnonzero(times.behind(modelled) == 0):
+        case = times.trials[at].case
+        by_spec[case.spec][case] = losses[at]
+    lines = [
+        "| Spec | Cases | Choice ÷ fastest | 95th percentile | Worst |",
+        "|---|--:|--:|--:|--:|",
+    ]
+    for spec, by_case in sorted(by_spec.items()):
+        each = list(by_case.values())
+        figures = (
+            f"{np.exp(it):.3f}" for it in (np.mean(each), np.percentile(each, 95), max(each))
+        )
+        lines.append(f"| {spec} | {len(each)} | {' | '.join(figures)} |")
+    return "\n".join(lines)
 
-    def total(constants):
-        return fmean(loss(predictions(constants, *each)) for each in cases)
 
-    least = total(constants)
-    for step, name in ((step, name) for step in STEPS for name in constants._fields):
-        value = getattr(constants, name)
-        for other in max(value + 1, round(value * step)), min(value - 1, round(value / step)):
-            trial = constants._replace(**{name: max(1, other)})
-            if (error := total(trial)) < least:
-                constants, least = trial, error
-                break
-    return constants
-
-
-def lost(constants, cases):
-    """The model's choice over the fastest, as a geometric mean."""
-    each_case = (predictions(constants, *each) for each in cases)
-    return exp(fmean(min(pairs)[1] - min(real for _, real in pairs) for pairs in each_case))
+def module_text(constants: Constants) -> str:
+    fields = "".join(f"    {name}={getattr(constants, name)},\n" for name in _NAMES)
+    head = f'"""{h100_constants.__doc__}"""\n\nfrom kcc.lower.plan import Constants\n\n'
+    return f"{head}FITTED = Constants(\n{fields})\n"
 
 
 @click.command(help=__doc__)
-@click.argument("records", type=click.File(), nargs=-1, required=True)
-def main(records):
-    cases = [read(line) for file in records for line in file]
-    constants = fit(cases)
-    for name, value in constants._asdict().items():
-        print(f"{name}: int = {value}")
-    print(f"\nChoice ÷ fastest: {lost(FITTED, cases):.3f}, and now {lost(constants, cases):.3f}")
+@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--write", is_flag=True, help="Put the constants into kcc's source.")
+def main(files: tuple[Path, ...], write: bool) -> None:
+    with ProcessPoolExecutor(usable_cores()) as pool:
+        times = Times([it for path in files or [survey.TIMES] for it in survey.read(path)], pool)
+        constants = fit(times)
+        print(module_text(constants), report(times, constants), sep="\n")
+    if write:
+        Path(h100_constants.__file__).write_text(module_text(constants))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from random import Random
 from typing import NamedTuple
 
 from bench.cases import (
+    GROUPED,
     GROUPED_BLOCKWISE,
     LARGEST_GROUPED_M,
     LARGEST_M,
@@ -25,7 +26,7 @@ LAYERS_PER_SPEC = 12
 _DENSE_PER_GROUPED_LAYER = 3
 _SIZES_PER_LAYER = 4
 """A layer's artifact and weights cost more than a timing does, so several sizes share them."""
-_SCALED_ALONG_K = set(SPECS) - {"bf16", "fp8_ptpc", "w8a8_int8"}
+_UNSCALED_ALONG_K = "bf16", "grouped_bf16", "fp8_ptpc", "w8a8_int8"
 _SCALE_BLOCK = 128
 """Checkpoints with scales along K have whole blocks of them."""
 _FEWEST_ROWS_PER_GROUP = 2
@@ -64,16 +65,16 @@ def draw(
     """Cases on the held-out layers, or on the others. A spec's do not depend on the other specs."""
     cases = []
     for spec in specs:
-        random, pool = Random(f"{seed} {spec}"), _pool(spec, held_out)
+        random, pool = Random(f"{seed} {spec}"), pool_of(spec, held_out)
         count = -(-layers // _DENSE_PER_GROUPED_LAYER) if spec == GROUPED_BLOCKWISE else layers
         for layer in sorted(random.sample(pool, min(count, len(pool)))):
             cases += (Case(spec, m, *layer) for m in _sizes_of_m(random, layer.groups))
     return cases
 
 
-def _pool(spec: str, held_out: bool) -> list[Layer]:
-    multiple = _SCALE_BLOCK if spec in _SCALED_ALONG_K else 1
-    listed = EXPERTS if spec == GROUPED_BLOCKWISE else LINEARS
+def pool_of(spec: str, held_out: bool) -> list[Layer]:
+    multiple = 1 if spec in _UNSCALED_ALONG_K else _SCALE_BLOCK
+    listed = EXPERTS if spec in GROUPED else LINEARS
     return [it for it in listed if is_held_out(it.n, it.k) == held_out and it.k % multiple == 0]
 
 

@@ -20,6 +20,13 @@ Formula: TypeAlias = Callable[[Mapping[str, int]], int]
 
 Operators: TypeAlias = Mapping[str, Callable[[int, int], int]]
 
+
+def _blend(low: Any, high: Any) -> Any:
+    """The larger, and up to a sixth more as the smaller comes near it."""
+    ratio = low * 256 // (high + 1)
+    return high + low * (ratio * ratio * ratio // 65536) // (6 * 256)
+
+
 OPERATORS: Operators = {
     "add": operator.add,
     "sub": operator.sub,
@@ -29,6 +36,7 @@ OPERATORS: Operators = {
     "ceil_div": lambda left, right: (left + right - 1) // right,
     "min": min,
     "max": max,
+    "blend": lambda left, right: _blend(min(left, right), max(left, right)),
     "eq": lambda left, right: int(left == right),
     "le": lambda left, right: int(left <= right),
 }
@@ -40,6 +48,7 @@ def array_operators(numpy: Any) -> Mapping[str, Any]:
         **OPERATORS,
         "min": numpy.minimum,
         "max": numpy.maximum,
+        "blend": lambda left, right: _blend(numpy.minimum(left, right), numpy.maximum(left, right)),
         "eq": lambda left, right: numpy.equal(left, right).astype(numpy.int64),
         "le": lambda left, right: numpy.less_equal(left, right).astype(numpy.int64),
     }
@@ -55,6 +64,17 @@ def evaluate(
     name, left, right = expression
     apply = operators[str(name)]
     return apply(evaluate(left, variables, operators), evaluate(right, variables, operators))
+
+
+def evaluate_once(expression: Expression, values: dict[Any, Any], operators: Operators) -> Any:
+    """For arrays. It adds each part to the variables' `values`, since a cost repeats most parts."""
+    if isinstance(expression, int):
+        return expression
+    if expression not in values:
+        name, left, right = expression
+        operands = (evaluate_once(each, values, operators) for each in (left, right))
+        values[expression] = operators[str(name)](*operands)
+    return values[expression]
 
 
 def formula(expression: Expression) -> Formula:

@@ -92,7 +92,7 @@ def resident_workgroups(manifest: Manifest, target: Target) -> dict[str, int]:
         per_unit = occupancy(
             target, kernel.threads, kernel.resources.registers, shared_bytes(kernel)
         )
-        units = target.card.units - (target.card.stranded_units if kernel.cluster_size > 2 else 0)
+        units = target.card.slots_for_clusters(kernel.cluster_size)
         return units * per_unit.workgroups // kernel.cluster_size * kernel.cluster_size
 
     return {kernel.symbol: resident(kernel) for kernel in manifest.kernels}

@@ -344,7 +344,7 @@ class Split(Part):
         """K is split only in a family, or if the spec asks."""
         return {"split_k": (1,), "reduction": ("ordered",)}
 
-    def families(self, unsplit: Family) -> Iterable[Family]:
+    def families(self, problem: Problem, unsplit: Family) -> Iterable[Family]:
         """The ways in which it offers to split that family's plans."""
         return ()
 

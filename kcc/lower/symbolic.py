@@ -79,6 +79,10 @@ def maximum(*numbers: Number) -> Number:
     return _extreme(max, numbers)
 
 
+def blend(*numbers: Number) -> Number:
+    return reduce(partial(_apply, "blend"), numbers)
+
+
 def equal(left: Number, right: Number) -> Number:
     return _apply("eq", left, right)
 
@@ -111,4 +115,6 @@ def _apply(name: str, left: Number, right: Number) -> Number:
             return OPERATORS[name](left, right)
         if _RIGHT_IDENTITY.get(name) == right:
             return left
+    elif left == 0 and name == "add":
+        return right
     return Symbolic((name, expression(left), expression(right)))

@@ -2,7 +2,7 @@
 
 `python -m bench.calibrate` fits them to times that others have published for their own kernels:
 AITER's at commit e4048607, and those of aiconfigurator-core 0.12.0. `kcc.lower.plan.Constants` says
-what each means, and those that are not here are the H100's.
+what each means, and those that are not here are `kcc.lower.search.estimate.ASSUMED`.
 """
 
 CALIBRATED = (

@@ -90,12 +90,21 @@ class Card(NamedTuple):
     """Workgroups are dealt in turn to this many dies, each with an L2 of its own."""
     stranded_units: int = 0
     """Those that clusters of more than two cannot use, since groups of units are uneven."""
-    merges_requests: bool = False
-    """Whether L2 is known to serve nearby units' requests for the same line as one."""
+    unit_groups: tuple[int, ...] = ()
+    """If known, the sizes of the groups that those clusters can use. Each lies within one."""
+    is_timed: bool = False
+    """Whether this project has fitted the cost model to its own kernels' times there."""
     fills_slowly: bool = False
     """Whether its copy engine is known to make a row of zeros more slowly than it loads one."""
     costs: tuple[tuple[str, int], ...] = ()
-    """The cost model's constants, where they differ from an H100's. See `costs.py`."""
+    """The cost model's constants, where they differ from the assumed ones. See `costs.py`."""
+
+    def slots_for_clusters(self, size: int, resident: int = 1) -> int:
+        """How many workgroups run at once in such clusters, if a unit holds `resident`."""
+        if size <= 2:
+            return self.units * resident
+        by_group = sum(units * resident // size * size for units in self.unit_groups)
+        return by_group or (self.units - self.stranded_units) * resident
 
 
 class Target(NamedTuple):

@@ -68,15 +68,15 @@ SM_90A = Target(
         _WGMMA._replace(dtypes=("int8",), depth=32, products_per_cycle=4096, sums="i32"),
     ),
     # An H100 SXM: the clock is what it holds under a matmul, and the bandwidths are measured.
-    # cuBLAS gives large clusters 120 of its units (NVIDIA/cutlass 1921).
+    # The groups explain what cuOccupancyMaxActiveClusters gave for each size from 3 to 8.
     card=Card(
         units=132,
         clock_mhz=1650,
         memory_gb_per_s=3026,
         cache_bytes_per_cycle=56,
         cache_domains=1,
-        stranded_units=12,
-        merges_requests=True,
+        unit_groups=(18, 18, 16, 16, 16, 16, 16, 8),
+        is_timed=True,
         fills_slowly=True,
     ),
 )

@@ -126,3 +126,10 @@ OPERATOR(op_div) {
 
 OPERATOR(op_mod) { return op_sub(s, left, op_mul(s, op_div(s, left, right), right)); }
 OPERATOR(op_ceil_div) { return op_div(s, op_add(s, left, op_sub(s, right, 1)), right); }
+
+OPERATOR(op_blend) {
+    const int64_t low = op_min(s, left, right), high = op_max(s, left, right);
+    const int64_t ratio = op_div(s, op_mul(s, low, 256), op_add(s, high, 1));
+    const int64_t cube = op_div(s, op_mul(s, op_mul(s, ratio, ratio), ratio), 65536);
+    return op_add(s, high, op_div(s, op_mul(s, low, cube), 6 * 256));
+}

@@ -23,14 +23,17 @@ _FEW_ROWS = 2 * SWIZZLE_ROWS
 
 
 def has_short_box(tiling: Tiling, stream: Stream) -> bool:
-    """Only if boxes start at multiples of their height does the loader know the last one's."""
-    problem, operand = tiling.problem, stream.operand
-    if not (tiling.target.card.fills_slowly and stream.is_operand):
+    if not stream.is_operand or makes_zeros(tiling, stream):
         return False
-    if operand.transposed or operand.row_alignment:
-        return False
-    size, span = problem.extents[operand.size].fixed, tiling.tile_grid.span[operand.axis]
+    operand = stream.operand
+    size, span = tiling.problem.extents[operand.size].fixed, tiling.tile_grid.span[operand.axis]
     return share_rows(stream) > _FEW_ROWS and not (size and -size % span < SWIZZLE_ROWS)
+
+
+def makes_zeros(tiling: Tiling, stream: Stream) -> bool:
+    """Only if boxes start at multiples of their height does the loader know the last one's."""
+    operand = stream.operand
+    return not tiling.target.card.fills_slowly or operand.transposed or operand.row_alignment > 0
 
 
 def share_rows(stream: Stream) -> int:

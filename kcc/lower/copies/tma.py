@@ -12,7 +12,7 @@ from kcc.ir import Index, Value
 from kcc.ir.nodes import Box
 from kcc.ir.tensor_copies import ROWS_PER_MESSAGE
 from kcc.lower.copies.cluster_tile import ClusterTile
-from kcc.lower.copies.edges import Share, has_short_box, share_of, short_rows
+from kcc.lower.copies.edges import Share, has_short_box, makes_zeros, share_of, short_rows
 from kcc.lower.copies.swizzled import MAX_BOX_SIDE, swizzled_tile, swizzled_tile_rules
 from kcc.lower.interfaces import RingCopy
 from kcc.lower.kernel import Context, Item, Place, Ring, RowMap, Work
@@ -144,11 +144,13 @@ class Tma(RingCopy):
         return Cycles(trip_work=(messages * _MESSAGE_CYCLES,))
 
     def launch_cycles(self, plan: Plan, constants: Constants, workload: Workload) -> LaunchCycles:
-        limits = []
-        if plan.streams[0].copy == self.name:
+        limits, (a, b, *_), tiling = [], plan.streams, plan.tiling
+        if a.copy == self.name and makes_zeros(tiling, a):
             # Each matrix of a batch has a last row of tiles.
             waves = ceil_div(workload.tile_columns * plan.problem.grouping.planes, workload.units)
-            limits.append(waves * workload.trips * _edge_cycles(plan.tiling, constants, workload.m))
+            limits.append(waves * workload.trips * _edge_cycles(tiling, constants, 0, workload.m))
+        if plan.target.card.fills_slowly and makes_zeros(tiling, b):
+            limits.append(workload.trips * _edge_cycles(tiling, constants, 1, workload.n))
         saved: Number = 0
         if plan.schedule.early_trips:  # With more tiles, the late ones crowd the first free units.
             saved = at_most(workload.tiles, workload.units) * constants.early_gain_cycles
@@ -320,12 +322,12 @@ def _landing_bytes(stream: Stream) -> int:
     )
 
 
-def _edge_cycles(tiling: Tiling, constants: Constants, m: Number) -> Number:
-    """For one trip's copies in the last row of tiles, where TMA makes rows of zeros beyond M."""
-    rows = tiling.schedule.tile[0]
-    empty_rows = minimum(tiling.tile_grid.along(0, m) * rows - m, rows)
-    b_cycles = tiling.held_bytes(tiling.problem.operands[1]) // constants.copy_bytes_per_cycle
-    return empty_rows * (tiling.layers * constants.empty_row_percent) // 100 + b_cycles
+def _edge_cycles(tiling: Tiling, constants: Constants, axis: int, size: Number) -> Number:
+    """For one trip's copies in the last tiles along an axis, where TMA makes rows of zeros."""
+    rows, other = tiling.schedule.tile[axis], tiling.problem.operands[1 - axis]
+    empty_rows = minimum(tiling.tile_grid.along(axis, size) * rows - size, rows)
+    loading = tiling.held_bytes(other) // constants.copy_bytes_per_cycle
+    return empty_rows * (tiling.layers * constants.empty_row_percent) // 100 + loading
 
 
 class _Source:

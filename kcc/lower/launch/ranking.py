@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kcc.expression import Expression, array_operators, variables_of
+from kcc.expression import Expression, array_operators, evaluate_once, variables_of
 from kcc.manifest import Route, Size
 
 _MOST_ROWS = 2**16
@@ -35,10 +35,10 @@ def with_wins(routes: Sequence[Route], sizes: Sequence[Size], units: int) -> tup
     winners, lowest = np.full(len(rows), -1), np.full(len(rows), _RULED_OUT)
     for number, route in enumerate(routes):
         values = known.copy()
-        cost = _value(route.cost, values)
+        cost = evaluate_once(route.cost, values, _ARRAY_OPERATORS)
         leads = cost < lowest
         for holds in filter(is_known, (each.holds for each in route.requirements)):
-            leads &= _value(holds, values) != 0
+            leads &= evaluate_once(holds, values, _ARRAY_OPERATORS) != 0
         winners[leads], lowest = number, np.where(leads, cost, lowest)
 
     def wins_of(number: int) -> tuple[int, ...]:
@@ -46,14 +46,3 @@ def with_wins(routes: Sequence[Route], sizes: Sequence[Size], units: int) -> tup
         return tuple((rows[0] + edges).tolist())
 
     return tuple(replace(route, wins=wins_of(number)) for number, route in enumerate(routes))
-
-
-def _value(expression: Expression, values: dict[Expression, Any]) -> Any:
-    """It adds each part to `values`, since a cost repeats most of its parts."""
-    if isinstance(expression, int):
-        return expression
-    if expression not in values:
-        name, left, right = expression
-        apply = _ARRAY_OPERATORS[str(name)]
-        values[expression] = apply(_value(left, values), _value(right, values))
-    return values[expression]

@@ -4,6 +4,7 @@ from math import prod
 
 from kcc.lower.plan import Constants, Rules, Tiling
 from kcc.lower.problem import Operand
+from kcc.lower.symbolic import Number
 from kcc.targets.facts import SCHEDULERS_PER_UNIT
 
 ONES = {"e8m0": 0x7F7F7F7F, "fp8_e4m3": 0x38383838}
@@ -26,7 +27,7 @@ def multiply_cycles(tiling: Tiling) -> int:
     return prod(tiling.schedule.tile) // rate
 
 
-def read_cycles(tiling: Tiling, constants: Constants) -> int:
+def read_cycles(tiling: Tiling, constants: Constants) -> Number:
     """Of shared memory's bandwidth."""
     read_bytes = sum(tiling.held_bytes(it) * _readers(tiling, it) for it in tiling.problem.operands)
     return read_bytes // tiling.target.shared_bytes_per_cycle + constants.trip_cycles

@@ -35,6 +35,7 @@ from kcc.lower.plan import (
 )
 from kcc.lower.plan.registers import SPARE_REGISTERS
 from kcc.lower.problem import Problem
+from kcc.lower.symbolic import Number
 from kcc.targets.occupancy import occupancy
 
 _SIDES = (32, 64, 128, 192, 256)
@@ -97,7 +98,8 @@ class FragmentsInRegisters(Matrix, ABC):
         return total + sum(word_registers(tiling, each) for each in memory.streams if each.scales)
 
     def cycles(self, plan: Plan, constants: Constants) -> Cycles:
-        tiling, multiplying = plan.tiling, multiply_cycles(plan.tiling)
+        tiling = plan.tiling
+        multiplying: Number = multiply_cycles(tiling)
         # A rate is for the instruction's widest type (CDNA4 ISA, "MFMA instructions").
         widest_bits = max(DTYPES[each].bits for each in plan.problem.instruction.dtypes)
         multiplying //= widest_bits // max(it.multiplied.dtype.bits for it in plan.problem.operands)

@@ -33,11 +33,11 @@ _STORE_BYTES_PER_CYCLE = 96
 
 class _StagedStore(Store):
     def cycles(self, plan: Plan, constants: Constants) -> Cycles:
-        cycles = self._copy_cycles(plan, constants) + first_phase_cycles(plan.tiling, constants)
-        return Cycles(store=cycles // plan.tiling.cluster_chunks)
+        finishing = first_phase_cycles(plan.tiling, constants) // plan.tiling.cluster_chunks
+        return Cycles(store=self._copy_cycles(plan, constants) + finishing)
 
     @abstractmethod
-    def _copy_cycles(self, plan: Plan, constants: Constants) -> int: ...
+    def _copy_cycles(self, plan: Plan, constants: Constants) -> Number: ...
 
     def parameters(self, plan: Plan, destination: Array) -> Iterator[Parameter]:
         epilogue = plan.tiling.epilogue
@@ -61,7 +61,7 @@ class StoreThroughRing(_StagedStore):
         tile = SharedTile(max(heights, default=band), width_bytes, width_bytes, swizzled=True)
         return Staging(tile, buffers=1, in_ring=True)
 
-    def _copy_cycles(self, plan: Plan, constants: Constants) -> int:
+    def _copy_cycles(self, plan: Plan, constants: Constants) -> Number:
         tile_bytes = prod(plan.tiling.out_tile) * plan.tiling.epilogue.tensor.element_bytes
         return tile_bytes // _STORE_BYTES_PER_CYCLE
 
@@ -72,10 +72,10 @@ class StoreThroughBuffers(_StagedStore):
     name = "store_through_buffers"
 
     def staging(self, tiling: Tiling, arena: Arena) -> Staging:
-        epilogue, (tile, rest) = tiling.epilogue, _piece_tiles(tiling)
         # A second buffer is worth less than another stage, so it gets only what those leave.
-        room = arena.room_bytes(tiling.target.shared_bytes) // (tiling.math_warps * tile.size_bytes)
-        buffers = min(2, _buffer_fills(tiling, tile), max(1, room))
+        room_bytes = arena.room_bytes(tiling.target.shared_bytes) // tiling.math_warps
+        epilogue, (tile, rest) = tiling.epilogue, _piece_tiles(tiling, room_bytes)
+        buffers = min(2, _buffer_fills(tiling, tile), max(1, room_bytes // tile.size_bytes))
         can_scatter = tiling.target.row_copies and tile.row_bytes >= MIN_INDEXED_ROW_BYTES
         is_plain_copy = epilogue.store != "add" and not epilogue.late_loads
         by_tma = is_plain_copy and (can_scatter or not epilogue.is_scattered)
@@ -87,8 +87,15 @@ class StoreThroughBuffers(_StagedStore):
         matrices = _REGISTERS_FOR_A_MATRIX * len(epilogue.late_loads)
         return first_phase_registers(tiling) + indices + matrices
 
-    def _copy_cycles(self, plan: Plan, constants: Constants) -> int:
-        return _buffer_fills(plan.tiling, plan.memory.staging.tile) * constants.piece_cycles
+    def _copy_cycles(self, plan: Plan, constants: Constants) -> Number:
+        tiling, (tile, buffers, *_) = plan.tiling, plan.memory.staging
+        fills, each = _buffer_fills(tiling, tile), constants.piece_cycles
+        if buffers == 1 and fills > 1:
+            each += constants.lone_buffer_cycles
+        size_bytes = prod(tiling.stored_warp_tile) * tiling.epilogue.staged.bits // 8
+        writing = size_bytes // LINE_BYTES * constants.stored_line_percent
+        writing += size_bytes // tile.row_bytes * constants.stored_row_percent
+        return fills * each + writing * tiling.tile_warps // (100 * tiling.cluster_chunks)
 
     def tensor_maps(self, plan: Plan, destination: Array) -> Iterator[Parameter]:
         epilogue, staging = plan.tiling.epilogue, plan.memory.staging
@@ -107,7 +114,7 @@ def _width_bytes(tiling: Tiling) -> int:
     return largest_power_of_two_in(contiguous_bytes, LINE_BYTES)
 
 
-def _piece_tiles(tiling: Tiling) -> tuple[SharedTile, SharedTile | None]:
+def _piece_tiles(tiling: Tiling, room_bytes: int) -> tuple[SharedTile, SharedTile | None]:
     """The usual piece, and the rest. A warpgroup's tile may have any multiple of 8 on one side, and
     pieces that divided it would often be tiny."""
     (height, width), narrow_bytes = tiling.alignments, _width_bytes(tiling)
@@ -119,7 +126,8 @@ def _piece_tiles(tiling: Tiling) -> tuple[SharedTile, SharedTile | None]:
     if tiling.team == (1, 1) or tiling.target.row_copies or tiling.epilogue.is_scattered:
         return tile(rows, narrow_bytes), None
     if tiling.swapped:  # Its rows are short, so a buffer takes many.
-        rows = min(height, _BUFFER_BYTES // narrow_bytes)
+        size_bytes = _BUFFER_BYTES if room_bytes >= _BUFFER_BYTES else _BUFFER_BYTES // 2
+        rows = min(height, size_bytes // narrow_bytes)
         return tile(rows, narrow_bytes), tile(
             height % rows, narrow_bytes
         ) if height % rows else None

@@ -9,6 +9,7 @@ from math import prod
 from kcc.frontend.program.nodes import Apply, Node, Number, Split, Sum, walk
 from kcc.ir import Type, Value
 from kcc.ir.types import F32
+from kcc.lower import symbolic
 from kcc.lower.kernel import Context, Item, WarpTile
 from kcc.lower.kernel.scales import ScaleVector
 from kcc.lower.layouts import Footprint
@@ -27,7 +28,7 @@ def first_phase_registers(tiling: Tiling) -> int:
     return sum(map(tiling.loads_of, vectors))
 
 
-def first_phase_cycles(tiling: Tiling, constants: Constants) -> int:
+def first_phase_cycles(tiling: Tiling, constants: Constants) -> symbolic.Number:
     """For one tile."""
     nodes = (each for each in walk([tiling.epilogue.first_phase]) if isinstance(each, Apply))
     counts = [FUNCTIONS[each.function].instructions for each in nodes]

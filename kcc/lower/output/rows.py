@@ -33,7 +33,7 @@ from kcc.lower.plan import (
     Workload,
 )
 from kcc.lower.plan.parameters import epilogue_parameters
-from kcc.lower.symbolic import ceil_div
+from kcc.lower.symbolic import Number, ceil_div
 from kcc.targets.facts import SCHEDULERS_PER_UNIT
 
 _F32_BYTES = 4
@@ -116,7 +116,7 @@ def _windows_at_once(plan: Plan) -> int:
     return 2 if is_light and has_more and has_room else 1
 
 
-def _tile_cycles(plan: Plan, constants: Constants) -> int:
+def _tile_cycles(plan: Plan, constants: Constants) -> Number:
     problem, tiling, at_once = plan.problem, plan.tiling, _windows_at_once(plan)
     rows, expansion = plan.memory.staging.tile.rows, problem.expansion
     rounds = -(-rows * _row_windows(tiling) // (_round_windows(tiling) * at_once))

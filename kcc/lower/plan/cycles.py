@@ -13,14 +13,14 @@ from kcc.lower.symbolic import Number
 class Cycles(NamedTuple):
     """What a part costs whatever the shape."""
 
-    trip_work: tuple[int, ...] = ()
+    trip_work: tuple[Number, ...] = ()
     """For each resource that it keeps busy, in one trip round the main loop."""
-    trip_wait: tuple[int, ...] = ()
+    trip_wait: tuple[Number, ...] = ()
     """For each chain of steps that a trip cannot be faster than."""
-    tile_work: int = 0
-    tile_wait: int = 0
+    tile_work: Number = 0
+    tile_wait: Number = 0
     """These two are for each tile, beside its trips."""
-    store: int = 0
+    store: Number = 0
     hides_store: bool = False
     """Whether it lets the next tile's multiplies run while one is stored."""
 
@@ -44,76 +44,113 @@ class LaunchCycles(NamedTuple):
     """Times that the whole launch cannot be faster than."""
     saved: Number = 0
     added: Number = 0
+    skipped: Number = 0
+    """Of each unit's work, what it turns out not to need."""
 
 
 class Constants(NamedTuple):
-    """The cost model's. They are fitted together, so each is only roughly what its name says."""
+    """The cost model's. They are fitted together, so each is only roughly what its name says.
 
-    # The limits. The worst one counts, and some of the others add a share of their time.
-    work_percent: int
-    memory_percent: int
-    uneven_percent: int
-    """Of the memory time that the last wave's idle units would have had."""
-    work_share_percent: int
-    waiting_share_percent: int
-    cache_share_percent: int
-    """Much of this is power: at its limit, the card slows its clock."""
-    idle_share_percent: int
-    """Of the time of a unit's resources other than its slowest."""
-
-    # What is left of an operand's traffic through L2, which merges the requests of nearby units.
-    multicast_percent: int
-    paired_percent: int
-    """Of B, where two neighbours have the same columns."""
-    one_row_percent: int
-    """Of A, where there is one row of tiles."""
-    many_rows: int
-    """With this many rows of tiles, none of A's requests are merged."""
+    Those that a card's formula and parts do not read stay 0.
+    """
 
     # A trip.
-    latency_cycles: int
+    work_percent: Number = 0
+    waiting_percent: Number = 0
+    latency_cycles: Number = 0
     """From issuing a copy until its stage can be refilled, with memory under load."""
-    copy_bytes_per_cycle: int
-    empty_row_percent: int
+    multicast_latency_cycles: Number = 0
+    copy_bytes_per_cycle: Number = 0
+    empty_row_percent: Number = 0
     """Hundredths of a cycle for TMA to make a row of zeros beyond the edge. Loading is quicker."""
-    trip_cycles: int
-    issue_cycles: int
+    trip_cycles: Number = 0
+    read_percent: Number = 0
+    """Of the time to read operands from shared memory, what shows beside the multiplies."""
+    issue_cycles: Number = 0
     """The least that a team takes for each wgmma."""
-    carried_scale_percent: int
+    carried_scale_percent: Number = 0
     """Hundredths of a cycle, for each scale that passes through registers."""
+    skipped_percent: Number = 0
+    """Of the multiplies of a group's empty bands, what skipping them saves."""
 
-    # Promotion: what it takes from the unit, and how long it pauses its own team.
-    opening_cycles: int
-    opening_pause_cycles: int
-    """These two are for each trip, and the rest for each round."""
-    promotion_cycles: int
-    scale_product_cycles: int
-    widening_cycles: int
-    widening_alone_cycles: int
-    widening_pause_cycles: int
+    # A round of a sum that is promoted, or whose weights are widened.
+    promotion_cycles: Number = 0
+    promotion_percent: Number = 0
+    """Hundredths of a cycle for each 64 partial sums, where the warps that multiply add them."""
+    scale_product_percent: Number = 0
+    """Hundredths of a cycle for each scale that a lane applies."""
+    widening_cycles: Number = 0
+    folding_cycles: Number = 0
+    widening_alone_cycles: Number = 0
     """These three are for 128 values of K. "Alone" is the least, however narrow the tile."""
+    arithmetic_percent: Number = 0
+    """Of all that, what shows beside the multiplies."""
+    promotion_pause_percent: Number = 0
+    widening_pause_percent: Number = 0
+    """Of each, how long its own team stands still."""
 
     # A tile.
-    tile_cycles: int
-    overlapped_tile_cycles: int
-    piece_cycles: int
+    tile_cycles: Number = 0
+    overlapped_tile_cycles: Number = 0
+    piece_cycles: Number = 0
     """For each staging buffer that a warp fills."""
-    activation_percent: int
+    lone_buffer_cycles: Number = 0
+    """Likewise, if it has only one."""
+    stored_line_percent: Number = 0
+    stored_row_percent: Number = 0
+    """Hundredths of a cycle, for each 128 bytes and for each row of a buffer."""
+    hidden_store_percent: Number = 0
+    """Of a store that the next tile hides, the least that a tile then takes."""
+    activation_percent: Number = 0
     """Hundredths of a cycle, for each element."""
-    peer_bytes_per_cycle: int
-    peer_cycles: int
-    refill_cycles: int
+    peer_line_percent: Number = 0
+    """Hundredths of a cycle, to send 128 bytes of sums to another workgroup."""
+    exchange_cycles: Number = 0
+    peer_cycles: Number = 0
+    refill_cycles: Number = 0
+
+    # How tiles are dealt out. The first three are hundredths of a tile, added to a unit's.
+    last_wave_percent: Number = 0
+    crowding_percent: Number = 0
+    early_crowding_percent: Number = 0
+    uneven_percent: Number = 0
+    """Of the memory time that the last wave's idle units would have had."""
+
+    # Memory.
+    memory_percent: Number = 0
+    result_percent: Number = 0
+    """Of `out`, what is written back before the kernel ends."""
+    crossing_percent: Number = 0
+    """What B costs in addition, if many clusters read each line."""
+    last_tile_percent: Number = 0
+    """Of what a tile takes beside its trips, what follows the last load."""
+
+    # Energy.
+    product_percent: Number = 0
+    """Of the multiplies' time, if all units shared them evenly."""
+    loaded_bytes_per_cycle: Number = 0
+    a_load_percent: Number = 0
+    multicast_percent: Number = 0
+    paired_percent: Number = 0
+    """These three are of a load of B: one of A, one that is multicast, and one that two merge."""
 
     # A launch.
-    start_cycles: int
-    launch_cycles: int
+    start_cycles: Number = 0
+    launch_cycles: Number = 0
     """These pass during the previous kernel, if there is room beside it."""
-    cluster_cycles: int
-    early_gain_cycles: int
-    reduction_cycles: int
+    cluster_cycles: Number = 0
+    last_trip_percent: Number = 0
+    last_store_percent: Number = 0
+    early_gain_cycles: Number = 0
+    reduction_cycles: Number = 0
     """For the second kernel of an ordered split."""
-    underfilled_cycles: int
+    underfilled_cycles: Number = 0
     """Unless 0, a grid that needlessly leaves over a quarter of the units idle is charged this, and
     half its time again."""
-    promotion_percent: int
-    """Hundredths of a cycle for each 64 partial sums, where the warps that multiply add them."""
+
+    # What `estimate` adds of each limit, beside the worst one.
+    work_share_percent: Number = 0
+    waiting_share_percent: Number = 0
+    cache_share_percent: Number = 0
+    idle_share_percent: Number = 0
+    """Of the time of a unit's resources other than its slowest."""

@@ -61,3 +61,4 @@ class Family(NamedTuple):
     """How many workgroups its rings leave room for on a unit."""
     is_usual: bool = False
     """Whether the usual search finds its plans anyway, unless K is split."""
+    may_split: bool = True

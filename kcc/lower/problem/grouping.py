@@ -22,6 +22,8 @@ class Grouping:
     """The tensor that says where the groups are."""
     is_batch: ClassVar[bool] = False
     """Whether each group has M rows of its own, so that A and the results have that axis too."""
+    is_uneven: ClassVar[bool] = False
+    """Whether M says only roughly how many tiles there are."""
     implies_rows: ClassVar[bool] = False
     """Whether it says which rows of A are gathered, in place of `a_rows`."""
 
@@ -47,6 +49,7 @@ class Offsets(Grouping):
     """The groups share out the M rows, one after another."""
 
     indices = "offsets"
+    is_uneven = True
 
     def used(self, m: Number) -> Number:
         return minimum(m, self.count) if self.count > 1 else 1

@@ -1,129 +1,38 @@
-"""How many cycles a plan takes on a shape: the worst of these limits, and a share of some others.
+"""How many cycles a plan takes on a shape. Each part says what it costs, and a formula adds it up.
 
-work      the busiest unit's tiles, at the pace of its slowest resource
-waiting   the tiles that must follow one another, at the pace of one workgroup
-cache     every tile's copies, through L2
-memory    each tensor once
+A card that has been timed gets the formula of `fitted`, which ranks plans to a few percent. The
+others get the plainer one of `estimate`, since nothing could tell whether more detail was true.
 
-Parts may add limits of their own. The shape may be symbolic, and then the result is the expression
-by which the loader ranks the plan.
+The shape may be symbolic, and then the result is the expression by which the loader ranks the plan.
 """
 
 import functools
 
-from kcc.lower.parts import parts_of
-from kcc.lower.plan import Constants, Plan, Workload
+from kcc.lower.plan import Constants, Plan
 from kcc.lower.problem import Shape
+from kcc.lower.search.estimate import ASSUMED, Estimate
+from kcc.lower.search.fitted import Fitted
 from kcc.lower.search.h100_constants import FITTED
-from kcc.lower.search.tile_cycles import tile_cycles
-from kcc.lower.symbolic import Number, at_most, ceil_div, maximum, minimum
+from kcc.lower.symbolic import Number
 from kcc.targets.facts import Card
-
-_SECTOR_BYTES = 32
-"""Rows that start in the middle of an L2 sector take twice as long to load."""
-_CACHE_PERCENT = 8
-"""The share of the cache's time that is added, where L2 is not known to merge requests."""
-
-_LEAST_SHARE_OF_B = 32 * 256
-"""The fewest weights that are worth a unit of their own."""
 
 
 @functools.cache
 def constants_of(card: Card) -> Constants:
-    return FITTED._replace(**dict(card.costs))
+    return FITTED if card.is_timed else ASSUMED._replace(**dict(card.costs))
 
 
 class Cost:
     def __init__(self, plan: Plan, constants: Constants | None = None) -> None:
-        constants = constants or constants_of(plan.target.card)
-        self.plan, self._constants, self._parts = plan, constants, parts_of(plan)
-        self._pace, self._grid = tile_cycles(plan, self._parts, constants), plan.tiling.tile_grid
-        self._operand_bytes = tuple(map(plan.tiling.held_bytes, plan.problem.operands))
+        card, self.plan = plan.target.card, plan
+        self._formula = (Fitted if card.is_timed else Estimate)(
+            plan, constants or constants_of(card)
+        )
+
+    def cycles(self, m: Number, n: Number, k: Number, units: Number) -> Number:
+        return self._formula.cycles(m, n, k, units)
 
     def cycles_at(self, shape: Shape, units: int) -> int:
         cycles = self.cycles(*shape, units)
         assert isinstance(cycles, int)
         return cycles
-
-    def cycles(self, m: Number, n: Number, k: Number, units: Number) -> Number:
-        plan, pace, constants, card = self.plan, self._pace, self._constants, self.plan.target.card
-        if plan.tiling.cluster_size > 2:
-            units = ceil_div(units * (card.units - card.stranded_units), card.units)
-        rows, columns = (
-            self._tile_rows(m),
-            self._grid.along(1, n) * self._parts.split.chunks(plan, k),
-        )
-        tiles, trips = rows * columns, ceil_div(k, plan.schedule.tile[2] * plan.schedule.split_k)
-        workload, waves = Workload(m, n, units, tiles, columns, trips), ceil_div(tiles, units)
-        of_parts = [part.launch_cycles(plan, constants, workload) for part in self._parts.all]
-
-        work = waves * ((trips * pace.trip_work + pace.tile_work) * constants.work_percent // 100)
-        tile_wait = trips * pace.trip_wait + pace.tile_wait
-        waiting = ceil_div(waves, plan.warps.resident_workgroups) * tile_wait
-        cache = tiles * trips * self._trip_cache_cycles(rows, k) // units
-        memory = self._memory_cycles(m, n, k)
-        worst = maximum(work, waiting, cache, memory, *(it for at in of_parts for it in at.limits))
-
-        shares = work * constants.work_share_percent + waiting * constants.waiting_share_percent
-        shares += cache * (
-            constants.cache_share_percent if card.merges_requests else _CACHE_PERCENT
-        )
-        # Units share memory equally, so those with the most tiles finish late.
-        uneven = memory * (waves * units - tiles) // tiles * constants.uneven_percent // 100
-        gap = (uneven + constants.launch_cycles) * self._crowding_percent(tiles, units)
-        start = self._start_cycles() - sum((each.saved for each in of_parts), 0)
-        if constants.underfilled_cycles:
-            could_fill = at_most(units * _LEAST_SHARE_OF_B, n * k)
-            is_underfilled = at_most(4 * tiles + 1, 3 * units) * could_fill
-            start += is_underfilled * (constants.underfilled_cycles + worst // 2)
-        return worst + (shares + gap) // 100 + start + sum((each.added for each in of_parts), 0)
-
-    def _tile_rows(self, m: Number) -> Number:
-        grid = self._grid
-        return self.plan.problem.grouping.usual_tile_rows(m, grid.span[0], grid.counts_as[0])
-
-    def _trip_cache_cycles(self, rows: Number, k: Number) -> Number:
-        plan, sizes = self.plan, self._operand_bytes
-        copies = [stream.cluster.copies for stream in plan.streams[:2]]
-        groups = max(1, plan.problem.grouping.count)
-        asked_bytes = sizes[0] // copies[0] + sizes[1] // copies[1]
-        size_bytes: Number = asked_bytes
-        if plan.target.card.merges_requests:
-            size_bytes = self._merged_bytes(ceil_div(rows, groups))
-        straddles = minimum(k // 8 * plan.problem.operands[0].dtype.bits % _SECTOR_BYTES, 1)
-        size_bytes = maximum(size_bytes, straddles * (2 * asked_bytes))
-        return size_bytes // plan.target.card.cache_bytes_per_cycle
-
-    def _merged_bytes(self, rows: Number) -> Number:
-        """Tiles are numbered down the rows first, so neighbours share B unless a cluster parts
-        them, and where rows are few, many share A."""
-        plan, constants = self.plan, self._constants
-        a_percent: Number = constants.multicast_percent
-        b_percent: Number = constants.multicast_percent
-        if plan.streams[0].cluster.copies == 1:
-            rise = minimum(rows, constants.many_rows) * (100 - constants.one_row_percent)
-            a_percent = rise // constants.many_rows + constants.one_row_percent
-        if plan.streams[1].cluster.copies == 1:
-            are_paired = at_most(2, rows) if plan.tiling.cluster_size == 1 else 0
-            b_percent = 100 - are_paired * (100 - constants.paired_percent)
-        a_bytes, b_bytes = self._operand_bytes
-        return (a_percent * a_bytes + b_percent * b_bytes) // 100
-
-    def _memory_cycles(self, m: Number, n: Number, k: Number) -> Number:
-        problem, card = self.plan.problem, self.plan.target.card
-        a, b = (operand.dtype.bits for operand in problem.operands)
-        rows, groups = m * problem.grouping.planes, problem.grouping.used(m)
-        bits = rows * (k * a + n * problem.epilogue.tensor.dtype.bits) + groups * (n * k * b)
-        bits_per_cycle = 8000 * card.memory_gb_per_s // card.clock_mhz
-        return bits // (bits_per_cycle * 100 // self._constants.memory_percent)
-
-    def _crowding_percent(self, tiles: Number, units: Number) -> Number:
-        """How much of a next kernel like this one finds no room to wait beside it."""
-        resident = self.plan.warps.resident_workgroups
-        if resident == 1 or not self.plan.target.dependent_launch:
-            return 100
-        return 200 - minimum(maximum(units * (resident * 100) // tiles, 100), 200)
-
-    def _start_cycles(self) -> int:
-        cycles = self._constants.start_cycles + self._pace.trip_copy + self._pace.last_store
-        return cycles + self._constants.cluster_cycles * (self.plan.tiling.cluster_size > 1)

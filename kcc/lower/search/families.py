@@ -25,15 +25,15 @@ def families(problem: Problem, pins: Pins) -> Iterator[Family]:
     for family in matrix.families_for_few_tiles(problem):
         if not family.is_usual:
             yield family
-        if "split_k" not in pins:  # A pinned split keeps the default reduction.
+        if family.may_split and "split_k" not in pins:  # A pinned one keeps the default reduction.
             yield from _splits(problem, family)
 
 
 def _splits(problem: Problem, unsplit: Family) -> Iterable[Family]:
     """Each count of chunks, by the best split that offers it."""
     best, *others = splits_for(problem)
-    by_count = {family.keys["split_k"]: family for family in best.families(unsplit)}
-    for family in (each for split in others for each in split.families(unsplit)):
+    by_count = {it.keys["split_k"]: it for it in best.families(problem, unsplit)}
+    for family in (each for split in others for each in split.families(problem, unsplit)):
         if family.keys["split_k"] <= max(by_count):
             by_count.setdefault(family.keys["split_k"], family._replace(favoured={}))
     return by_count.values()

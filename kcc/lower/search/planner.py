@@ -1,12 +1,14 @@
 """Choose the few plans that together serve a spec's whole range of shapes best.
 
 The range is sampled on a geometric grid, and the candidates of every family compete to serve it.
+For one layer on a timed card, the grid is so fine that it meets every count of tiles.
 If none of the winners can serve every call, on any part of a card, the best that can is added.
 """
 
 from collections import ChainMap
 from collections.abc import Sequence
 from itertools import product
+from math import log
 
 from kcc.frontend import Spec
 from kcc.lower.parts import parts_of
@@ -21,7 +23,11 @@ from kcc.lower.search.tuned import covers
 MAX_KERNELS = 8
 MAX_KERNELS_OF_A_LAYER = 12
 """Where N is fixed, a kernel can be made to fill the card for a range of M, so more of them pay."""
+MAX_KERNELS_OF_A_TIMED_LAYER = 32
+"""With K fixed too, no groups, and a model that tells plans a few percent apart, yet more do."""
 _CAUTION_REGISTERS = 16
+_FINEST_ROWS, _FINEST_SHARE = 8, 64
+"""Every tile's height is a multiple of the first. Past 512, samples lie a 64th of M apart."""
 _SAMPLES, _SAMPLES_OF_A_SIZE = 400, 40
 _USUAL = {"m": (1, 16384), "n": (512, 32768), "k": (1024, 16384)}
 """Where the layers of served models lie. A range is sampled where it overlaps this."""
@@ -46,6 +52,7 @@ def choose_plans(
     samples = _samples(problem)
     shapes = [each for each in samples if not any(covers(it, each) for it in measured)]
     most = MAX_KERNELS_OF_A_LAYER if problem.extents["n"].fixed else MAX_KERNELS
+    most = MAX_KERNELS_OF_A_TIMED_LAYER if _is_timed_layer(problem) else most
     chosen = _best(competitors(problem, pins, failed, memo), pins, shapes or samples[-1:], most)
     needs = [_fallback(plan, pins) for plan in chosen]
     if not all(needs):
@@ -95,7 +102,23 @@ def _fallback(plan: Plan, pins: Pins) -> dict[str, object]:
     return {key: value for each in wishes for key, value in each.items() if key not in pins}
 
 
+def _is_timed_layer(problem: Problem) -> bool:
+    is_fixed = all(problem.extents[name].fixed for name in "nk")
+    return is_fixed and problem.target.card.is_timed and not problem.grouping.count
+
+
+def _every_m(extent: Extent) -> list[int]:
+    """Each comes as often as it should count, which is evenly on a log scale."""
+    low, high = (max(1, min(max(end, extent.minimum), extent.maximum)) for end in _USUAL["m"])
+    count = max(1, round(log(high / low) * _FINEST_SHARE))
+    sizes = (round(low * (high / low) ** (index / count)) for index in range(count + 1))
+    return [min(-(-it // _FINEST_ROWS) * _FINEST_ROWS, high) for it in sizes]
+
+
 def _samples(problem: Problem) -> list[Shape]:
+    if _is_timed_layer(problem):
+        m, n, k = problem.extents.values()
+        return [(each, n.maximum, k.maximum) for each in _every_m(m)]
     free = [name for name, extent in problem.extents.items() if extent.fixed is None]
     count = min(_SAMPLES_OF_A_SIZE, round(_SAMPLES ** (1 / max(1, len(set(free) - {"k"})))))
     m, n, k = (

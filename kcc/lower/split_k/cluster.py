@@ -17,7 +17,7 @@ from kcc.ir import Index, Type, Value
 from kcc.ir.types import F32, I32
 from kcc.lower.interfaces import Split, Stores
 from kcc.lower.kernel import Context, KRange, WarpTile
-from kcc.lower.layouts import CHUNK_BYTES
+from kcc.lower.layouts import CHUNK_BYTES, LINE_BYTES
 from kcc.lower.plan import (
     BARRIER_BYTES,
     Arena,
@@ -37,15 +37,21 @@ from kcc.lower.symbolic import M, N, at_most, ceil_div
 from kcc.manifest import Requirement
 
 _PIECE = Type("f32", CHUNK_BYTES // 4)
+_LOW_ROWS, _LOW_TILES_ON_A_UNIT = 64, 5
 
 
 class ClusterSplit(Split):
     name = "cluster"
     spare_registers = HANDOVER_REGISTERS
 
-    def families(self, unsplit: Family) -> Iterator[Family]:
-        for count in 2, 4, 8:
-            yield unsplit._replace(keys={**unsplit.keys, "split_k": count, "reduction": "cluster"})
+    def families(self, problem: Problem, unsplit: Family) -> Iterator[Family]:
+        """With N open, the odd counts would only lengthen the search."""
+        for count in (2, 3, 4, 6, 8) if problem.extents["n"].fixed else (2, 4, 8):
+            tiles = [it for it in unsplit.favoured["tile"] if _may_gain(problem, it, count)]
+            yield unsplit._replace(
+                keys={**unsplit.keys, "split_k": count, "reduction": "cluster"},
+                favoured={**unsplit.favoured, "tile": tiles},
+            )
 
     def key_rules(self, problem: Problem, schedule: Schedule) -> Rules:
         chunks, most = schedule.split_k, problem.target.max_cluster
@@ -65,13 +71,12 @@ class ClusterSplit(Split):
 
     def cycles(self, plan: Plan, constants: Constants) -> Cycles:
         tiling = plan.tiling
-        senders = tiling.math_warps - _owned_warps(tiling)
-        sent_bytes = (senders or tiling.math_warps * (tiling.cluster_chunks - 1)) * _warp_sum_bytes(
-            tiling
-        )
+        received = _owned_warps(tiling) * (tiling.cluster_chunks - 1)
+        sent = tiling.math_warps - tiling.math_warps // tiling.cluster_chunks
+        lines = max(sent, received) * _warp_sum_bytes(tiling) // LINE_BYTES
         return Cycles(
-            tile_work=sent_bytes // constants.peer_bytes_per_cycle,
-            tile_wait=constants.peer_cycles * (tiling.cluster_chunks - 1),
+            tile_work=lines * constants.peer_line_percent // 100,
+            tile_wait=constants.exchange_cycles + constants.peer_cycles * tiling.cluster_chunks,
         )
 
     def fallback(self, plan: Plan, alone: bool) -> Pins:
@@ -101,6 +106,14 @@ class ClusterSplit(Split):
 
         _Exchange(context).total(sums, store_and_wait)
         return stores
+
+
+def _may_gain(problem: Problem, tile: tuple[int, int, int], chunks: int) -> bool:
+    """Not if one row of tiles would already take a second wave. Several low ones share a unit."""
+    workgroups = -(-problem.extents["n"].minimum // tile[1]) * chunks
+    return workgroups <= problem.target.card.units * (
+        _LOW_TILES_ON_A_UNIT if tile[0] <= _LOW_ROWS else 1
+    )
 
 
 def _owned_warps(tiling: Tiling) -> int:

@@ -36,7 +36,7 @@ _PARTIALS = Tensor("partials", DTYPES["f32"], (Axis("m"), Axis("n")), alignment_
 class OrderedSplit(GridSplit):
     name = "ordered"
 
-    def families(self, unsplit: Family) -> Iterator[Family]:
+    def families(self, problem: Problem, unsplit: Family) -> Iterator[Family]:
         for count in 2, 4, 8, 3, 6, 12, 16:
             yield unsplit._replace(keys={**unsplit.keys, "split_k": count})
 

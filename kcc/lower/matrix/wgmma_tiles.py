@@ -1,0 +1,83 @@
+"""The tiles that Hopper's matrix part offers the planner, in families.
+
+An instruction is 64 tall and any multiple of 8 wide. So a usual tile can be cut finely along N, and
+a swapped one along M. Fine cuts let a grid just fill the card, which helps only if N is known, and
+if M says how many tiles there are. Such a problem is called a *layer* here.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import product
+
+from kcc.lower.plan import Family
+from kcc.lower.problem import Problem
+
+Tile = tuple[int, int, int]
+
+_WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+_NARROW_HEIGHTS = (8, 16, 32, 64, 128)
+_TALL_HEIGHTS = (96, 160, 192, 256)
+"""With one accumulator there is room for these, over which widening is spread further."""
+_LOW_HEIGHTS = (8, 16, 24, 32, 48, 64)
+"""Of a layer's swapped tiles, those that may share a unit."""
+_WIDENED_DEPTHS = (128, 256)
+_ALONE, _DOWN = ((1, 1),), ((1, 1), (2, 1))
+
+
+def usual_tiles(problem: Problem, fine: bool) -> Iterator[Tile]:
+    line = problem.line_depth
+    heights = (64, 128) if problem.operands[0].gathered else (64, 128, 192, 256)  # For registers.
+    step = 8 if _is_layer(problem) and not problem.promotion_depth else 16
+    # Few large tiles fit a ring at twice the depth. It pays only to spare a promoted sum's pauses.
+    deep_sides = 256 if problem.promotion_depth else 160
+    for m, n, k in product(heights, range(16, 257, step) if fine else _WIDTHS, (line, 2 * line)):
+        if k == line or m + n <= deep_sides:
+            yield m, n, k
+
+
+def swapped_tiles(problem: Problem) -> Iterator[Tile]:
+    line, widened = problem.line_depth, problem.operands[1].widened
+    depths = _WIDENED_DEPTHS if widened else (line, 2 * line, 4 * line)
+    yield from product(_NARROW_HEIGHTS, (64, 128, 256), depths)
+    if widened and not problem.promotion_depth:
+        yield from product(_TALL_HEIGHTS, (128, 256), sorted({line, depths[0]}))
+
+
+def families(problem: Problem) -> Iterator[Family]:
+    sides = [(128, 128), (128, 176), (128, 192), (256, 96)]
+    sides += [(192, 128)] * (_is_layer(problem) or not problem.epilogue.is_copy)  # For whole heads.
+    sides += [(128, n) for n in (96, 112, 144, 160, 208) if _is_layer(problem)]
+    yield Family({"ping_pong": True}, {"tile": [(*it, problem.line_depth) for it in sides]})
+
+
+def families_for_few_tiles(problem: Problem) -> Iterator[Family]:
+    line, is_layer, widened = problem.line_depth, _is_layer(problem), problem.operands[1].widened
+    depths = _WIDENED_DEPTHS if widened else (line, 2 * line)
+    if widened:
+        heights = _LOW_HEIGHTS if problem.extents["n"].fixed else _NARROW_HEIGHTS
+        yield _swapped(product(heights, (64, 128), depths), _ALONE, sharing=(1, 2, 4))
+    else:
+        widths = (32, 64, 96, 128, 192, 256) if is_layer else (32, 64, 128, 256)
+        tiles = list(product((64, 128, 192) if is_layer else (64, 128), widths, depths))
+        yield Family({}, {"tile": tiles, "cluster": _DOWN}, is_usual=True)
+        heights = _LOW_HEIGHTS if is_layer else (8, 16, 32)
+        yield _swapped(product(heights, (64, 128), depths), _ALONE, (1, 2) if is_layer else (2,))
+    if not (is_layer or (widened and problem.extents["n"].fixed)):
+        return
+    if problem.promotion_depth and not widened:
+        return  # Swapped, a lane would need a scale of A for every other sum.
+    step = 8 if is_layer else 32
+    tall = product(range(32, 257, step), (64, 128, 192, 256), depths)
+    tiles = [(m, n, k) for m, n, k in tall if k == depths[0] or m + n * (not widened) <= 160]
+    yield _swapped(tiles, ((1, 1), (2, 1), (1, 2)))._replace(may_split=False)
+    # A warp with two bands has no registers left to add up a split.
+    yield _swapped((it for it in tiles if it[0] % 16 == 0 and it[1] < 256), _DOWN)
+
+
+def _swapped(
+    tiles: Iterable[Tile], clusters: tuple[tuple[int, int], ...], sharing: tuple[int, ...] = (1,)
+) -> Family:
+    return Family({"swap": True}, {"tile": list(tiles), "cluster": clusters}, sharing)
+
+
+def _is_layer(problem: Problem) -> bool:
+    return bool(problem.extents["n"].fixed) and not problem.grouping.count
