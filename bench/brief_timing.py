@@ -37,7 +37,7 @@ class BriefTimer:
     def times_us(
         self, ops: Mapping[str, Op], shape: tuple[int, int, int], expected_us: float
     ) -> dict[str, tuple[float, float]]:
-        """Back to back, and after an ordinary kernel. An op that differs from the first has none."""
+        """Back to back, and after an ordinary kernel. An op that is wrong is left out."""
         first = next(iter(ops.values()))
         launches = min(max(round(_GRAPH_US / expected_us), _FEWEST_LAUNCHES), _MOST_LAUNCHES)
         draw = partial(random_tensors, first.artifact.manifest.spec, *shape)

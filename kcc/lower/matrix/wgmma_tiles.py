@@ -52,6 +52,7 @@ def families(problem: Problem) -> Iterator[Family]:
 def families_for_few_tiles(problem: Problem) -> Iterator[Family]:
     line, is_layer, widened = problem.line_depth, _is_layer(problem), problem.operands[1].widened
     depths = _WIDENED_DEPTHS if widened else (line, 2 * line)
+    heights: tuple[int, ...]
     if widened:
         heights = _LOW_HEIGHTS if problem.extents["n"].fixed else _NARROW_HEIGHTS
         yield _swapped(product(heights, (64, 128), depths), _ALONE, sharing=(1, 2, 4))

@@ -117,8 +117,8 @@ def _every_m(extent: Extent) -> list[int]:
 
 def _samples(problem: Problem) -> list[Shape]:
     if _is_timed_layer(problem):
-        m, n, k = problem.extents.values()
-        return [(each, n.maximum, k.maximum) for each in _every_m(m)]
+        rows, columns, depth = problem.extents.values()
+        return [(each, columns.maximum, depth.maximum) for each in _every_m(rows)]
     free = [name for name, extent in problem.extents.items() if extent.fixed is None]
     count = min(_SAMPLES_OF_A_SIZE, round(_SAMPLES ** (1 / max(1, len(set(free) - {"k"})))))
     m, n, k = (
