@@ -125,14 +125,15 @@ def _piece_tiles(tiling: Tiling, room_bytes: int) -> tuple[SharedTile, SharedTil
 
     if tiling.team == (1, 1) or tiling.target.row_copies or tiling.epilogue.is_scattered:
         return tile(rows, narrow_bytes), None
+    # Where the ring leaves little room, pieces shrink towards those that would divide the tile.
+    fitting_bytes = 1 << bit_count(max(room_bytes, 1))
+    size_bytes = max(min(_BUFFER_BYTES, fitting_bytes), rows * narrow_bytes)
     if tiling.swapped:  # Its rows are short, so a buffer takes many.
-        size_bytes = _BUFFER_BYTES if room_bytes >= _BUFFER_BYTES else _BUFFER_BYTES // 2
         rows = min(height, size_bytes // narrow_bytes)
-        return tile(rows, narrow_bytes), tile(
-            height % rows, narrow_bytes
-        ) if height % rows else None
+        rest_rows = height % rows
+        return tile(rows, narrow_bytes), tile(rest_rows, narrow_bytes) if rest_rows else None
     run_bytes = width * tiling.epilogue.staged.bits // 8
-    row_bytes = min(LINE_BYTES, 1 << bit_count(run_bytes))
+    row_bytes = min(size_bytes // rows, 1 << bit_count(run_bytes))
     rest_bytes = run_bytes % row_bytes
     return tile(rows, row_bytes), tile(rows, rest_bytes) if rest_bytes else None
 
