@@ -103,6 +103,10 @@ class Part:
     def cycles(self, plan: Plan, constants: Constants) -> Cycles:
         return Cycles()
 
+    def fetches_early(self, plan: Plan) -> bool:
+        """Whether it keeps memory busy while the previous kernel ends."""
+        return False
+
     def launch_cycles(self, plan: Plan, constants: Constants, workload: Workload) -> LaunchCycles:
         return LaunchCycles()
 

@@ -143,6 +143,9 @@ class Tma(RingCopy):
         messages = -(-_messages(stream) // self.service_warps) * stream.tile.panels
         return Cycles(trip_work=(messages * _MESSAGE_CYCLES,))
 
+    def fetches_early(self, plan: Plan) -> bool:
+        return bool(plan.schedule.early_trips)
+
     def launch_cycles(self, plan: Plan, constants: Constants, workload: Workload) -> LaunchCycles:
         limits, (a, b, *_), tiling = [], plan.streams, plan.tiling
         if a.copy == self.name and makes_zeros(tiling, a):

@@ -89,7 +89,7 @@ class Fitted:
         constants = self._constants
         return (
             constants.early_crowding_percent
-            if self._plan.schedule.early_trips
+            if any(part.fetches_early(self._plan) for part in self._parts.all)
             else constants.crowding_percent
         )
 
