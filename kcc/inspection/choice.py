@@ -92,8 +92,8 @@ def resident_workgroups(manifest: Manifest, target: Target) -> dict[str, int]:
         per_unit = occupancy(
             target, kernel.threads, kernel.resources.registers, shared_bytes(kernel)
         )
-        units = target.card.slots_for_clusters(kernel.cluster_size)
-        return units * per_unit.workgroups // kernel.cluster_size * kernel.cluster_size
+        slots = target.card.slots_for_clusters(kernel.cluster_size, per_unit.workgroups)
+        return slots // kernel.cluster_size * kernel.cluster_size
 
     return {kernel.symbol: resident(kernel) for kernel in manifest.kernels}
 

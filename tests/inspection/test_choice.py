@@ -64,9 +64,14 @@ def test_it_is_what_a_call_launches(name):
         assert (choice.kernel, choice.workgroups) == (first.symbol, first.grid[0] * first.grid[1])
 
 
-@pytest.mark.parametrize(("cluster_size", "expected"), [(1, 132), (2, 132), (8, 120), (7, 119)])
-def test_resident_workgroups_come_in_whole_clusters(cluster_size, expected):
-    kernel = samples.kernel("wide", cluster_size=cluster_size, dynamic_shared_bytes=200_000)
+@pytest.mark.parametrize(
+    ("cluster_size", "shared_kb", "expected"),
+    [(1, 200, 132), (2, 200, 132), (8, 200, 120), (7, 200, 105), (7, 100, 224)],
+)
+def test_resident_workgroups_come_in_whole_clusters(cluster_size, shared_kb, expected):
+    """A cluster of more than two lies within one group of units."""
+    shared_bytes = 1000 * shared_kb
+    kernel = samples.kernel("wide", cluster_size=cluster_size, dynamic_shared_bytes=shared_bytes)
     manifest = samples.manifest(kernels=(kernel,))
     assert resident_workgroups(manifest, TARGETS["sm_90a"]) == {"wide": expected}
 
