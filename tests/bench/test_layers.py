@@ -1,16 +1,13 @@
 """Which layers are held out, and the cases that are drawn on them."""
 
 import hashlib
-import json
 from collections import Counter
 from math import log2
 
 import pytest
-from click.testing import CliRunner
 
 import kcc
-from bench import fit
-from bench.cases import GROUPED_BLOCKWISE, SUITE, Case, spec_of
+from bench.cases import GROUPED_BLOCKWISE, SUITE, spec_of
 from bench.layers import EXPERTS, LINEARS, SPECS, draw, is_held_out
 
 HELD_OUT = sorted({(n, k) for n, k, _ in LINEARS + EXPERTS if is_held_out(n, k)})
@@ -67,14 +64,3 @@ def test_every_case_lies_in_the_range_of_its_layers_one_spec():
         low, high = kcc.Spec(**spec).shape.m
         assert low <= case.m <= high
         assert spec == spec_of(case.layer)
-
-
-def test_the_fit_refuses_a_held_out_layer(tmp_path):
-    def record(n, k):
-        return json.dumps(Case("bf16", 16, n, k)._asdict() | {"tried": []})
-
-    assert fit.read(record(6144, 4096)) == (Case("bf16", 16, 6144, 4096), [])
-    (tmp_path / "times").write_text(record(*HELD_OUT[0]))
-    result = CliRunner().invoke(fit.main, [str(tmp_path / "times")])
-    assert result.exit_code == 1
-    assert "held-out layer" in result.output

@@ -12,7 +12,7 @@ from bench.replay.probe import Probe
 from kcc import Spec
 from kcc.lower.output import functions
 from kcc.lower.plan import rules
-from kcc.lower.search import cost
+from kcc.lower.search import fitted
 from tests.support.specs import dense
 
 CASES = {
@@ -32,7 +32,7 @@ def record():
     ("module", "name", "value", "expected"),
     [
         (functions, "_GELU_CUBIC", 0.04, "built: kernel kcc_bf16_64x16x16 differs at line "),
-        (cost, "_SECTOR_BYTES", 64, "built: route to kcc_bf16_64x16x16 differs at line "),
+        (fitted, "_SECTOR_BYTES", 64, "built: route to kcc_bf16_64x16x16 differs at line "),
         (rules, "MAX_SPLIT_K", 32, "refused: message differs at line 1\n    - "),
     ],
 )

@@ -15,14 +15,18 @@ import pytest
 from tests.support.manual import TUTORIAL, code_blocks
 
 
+def without_choices(text):
+    """Which kernels there are, their figures and their ranges of M all move with the planner."""
+    text = re.sub(r"kcc_\w+", "kcc_", re.sub(r"\d+ (kernels|workgroups)", r"0 \1", text))
+    text = re.sub(r"(?m)^(kcc_ .*iB +\d+) .*(\n +\d.*)*", r"\1", text)
+    text = re.sub(r"(?m)^kcc_ .*", lambda row: re.sub(r" +\d+", " 0", row[0]), text)
+    return re.sub(r"(?m)^(kcc_ .*\n)\1+", r"\1", text)
+
+
 def shows(shown, printed):
-    """`...` stands for any text. The figures in a table of kernels move with the planner."""
-
-    def without_figures(text):
-        return re.sub(r"(?m)^kcc_\w+ .*", lambda row: re.sub(r"\d+", "0", row[0]), text)
-
+    """`...` stands for any text."""
     flags = ELLIPSIS | NORMALIZE_WHITESPACE
-    return OutputChecker().check_output(without_figures(shown), without_figures(printed), flags)
+    return OutputChecker().check_output(without_choices(shown), without_choices(printed), flags)
 
 
 def test_it_runs_as_written(tmp_path, monkeypatch):
@@ -53,10 +57,12 @@ def test_it_runs_as_written(tmp_path, monkeypatch):
     [
         ("kcc_8x64   30 KiB\nmore\npassed 1 of 1\n", True),
         ("kcc_16x64 128 KiB\nmore\npassed 1 of 1\n", True),
+        ("kcc_8x64   30 KiB\nkcc_8x64_split2 9 KiB\nmore\npassed 1 of 1\n", True),
+        ("more\npassed 1 of 1\n", False),
         ("kcc_8x64   30 MiB\nmore\npassed 1 of 1\n", False),
         ("kcc_8x64   30 KiB\nmore\npassed 0 of 1\n", False),
         ("kcc_8x64   30 KiB\nmore\npassed 1 of 1\nWarning: more\n", False),
     ],
 )
-def test_only_a_kernels_figures_may_differ(printed, matches):
+def test_only_the_planners_choices_may_differ(printed, matches):
     assert shows("kcc_8x64   30 KiB\n...\npassed 1 of 1\n", printed) == matches

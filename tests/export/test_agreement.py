@@ -57,7 +57,10 @@ SPECS = {
 def made_up():
     """What no plan does: each operator on numbers of both signs, narrow scalars, and failures."""
     left, right = ("sub", "m", 40), ("sub", ("mul", 2, ("mod", "n", 7)), 5)
-    values = [Scalar(8, (operator, left, right)) for operator in OPERATORS]
+    values = [Scalar(8, (operator, left, right)) for operator in OPERATORS if operator != "blend"]
+    # It takes no negative number, and shows its arithmetic only if both are large and near.
+    near = (("add", 10**6, ("mul", ("mod", size, 997), 1009)) for size in "mn")
+    values += Scalar(8, ("blend", *near)), Scalar(8, ("blend", "m", ("mod", "n", 2)))
     values += Scalar(1, ("sub", ("mod", "k", 440), 150)), Scalar(2, ("mul", "m", 16))
     launch = Launch("narrow", (("mod", "n", 11), "units", "resident"), tuple(values))
     few, odd = Requirement(("le", "m", 2000), "m must be small"), Requirement(("mod", "n", 2), "?")

@@ -30,7 +30,7 @@ REFUSED = [
     ("sm_90a", {"tile": [64, 8, 16], "stages": 90}, "stages", "; try 64"),
     ("sm_90a", {"cluster": [3, 1]}, "cluster", "a power of two"),
     ("sm_90a", {"split_k": 65}, "split_k", "at most 64 chunks; try 64"),
-    ("sm_90a", {"split_k": 3, "reduction": "cluster"}, "split_k", "a power of two.*; try 2"),
+    ("sm_90a", {"split_k": 9, "reduction": "cluster"}, "split_k", "8 workgroups.*; try 8"),
     ("sm_90a", {"split_k": 8, "reduction": "cluster", "cluster": [2, 1]}, "split_k", "8 workg"),
     ("sm_90a", {"split_k": 2, "reduction": "cluster", "ping_pong": True}, "ping_pong", "one tile"),
     ("sm_90a", {"tile": [64, 32, 64], "swap": True}, "tile", "tile n must be a multiple of 16"),

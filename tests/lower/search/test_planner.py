@@ -1,6 +1,7 @@
 """Schedules are chosen well, and a key that is given is obeyed."""
 
 import re
+from functools import cache
 
 import pytest
 
@@ -63,6 +64,7 @@ def test_larger_problems_get_larger_tiles(target):
     assert area(256) < area(1024) < area(8192)
 
 
+@cache
 def chosen_at(m, n, k, **keys):
     plan, *_ = choose_plans(dense("sm_90a", shape={"m": m, "n": n, "k": k}, **keys))
     return plan
@@ -95,7 +97,7 @@ def test_a_given_split_goes_through_the_workspace():
 
 
 def test_the_largest_fixed_sizes_leave_the_cost_within_64_bits():
-    cost = route(chosen_at(*[2**31 - 2**16] * 3, tile=[128, 128, 64]), ["symbol"]).cost
+    cost = route(chosen_at(*[2**31 - 2**16] * 3, tile=(128, 128, 64)), ["symbol"]).cost
     assert max(map(int, re.findall(r"\d+", str(cost)))) < 2**63
 
 
