@@ -13,15 +13,21 @@ LOADS, TILED, INDEXED = (LOAD, LOAD_3D, GATHER), (LOAD, LOAD_3D, STORE), (GATHER
 BY_ROWS, BY_COLUMNS, COPIED = ((32, 0),), ((0, 64),), ((0, 0),)
 
 
-def broken_rules(name, box=(), buffer=(), address=1024, column=64, row=None, **attributes):
+def broken_rules(
+    name, box=(), buffer=(), address=1024, column=64, row=None, other_box=None, **attributes
+):
     """Of one operation on 32 rows of 64 halves, split by rows between two workgroups.
 
-    `box` and `buffer` change fields. An operand may be a function of the builder.
+    `box` and `buffer` change fields. An operand may be a function of the builder. With
+    `other_box`, it selects between its map and one with those further changes.
     """
     build, indexed = Builder(), name in INDEXED
     box = None if box is None else Box(1 if indexed else 32, 128, 128, 16)._replace(**dict(box))
     buffer = Buffer(32, 128, 128, BY_ROWS)._replace(**dict(buffer))
     operands = [build.parameter("map", TENSOR_MAP, box)]
+    if other_box is not None:
+        other = build.parameter("other", TENSOR_MAP, box._replace(**other_box))
+        operands = [build.select(unknown(build) < 1, *operands, other)]
     for operand in address, column, *[0] * (3 if indexed else name == LOAD_3D), row or 0:
         operands.append(operand(build) if callable(operand) else operand)
     defaults = {"buffer": buffer}
@@ -46,6 +52,10 @@ def bounded_by(bound):
     return lambda build: build.value("umin", unknown(build), bound(build))
 
 
+def either(first, second):
+    return lambda build: build.branch(unknown(build) < 1, lambda: first, lambda: second)
+
+
 def for_each(table):
     return [(name, *rest) for names, *rest in table for name in names]
 
@@ -61,6 +71,8 @@ def for_each(table):
             (ALL, {"address": lambda build: unknown(build) * 4096 + 1024}),
             (ALL, {"address": lambda build: build.select(unknown(build) < 1, 0, 2048)}),
             (ALL, {"column": lambda build: 64 - unknown(build) * 8}),
+            (ALL, {"column": either(64, 8)}),
+            (ALL, {"other_box": {}}),
             (TILED, {"box": {"swizzle_bytes": 0}, "buffer": {"swizzle_bytes": 0}, "address": 128}),
             ([LOAD], {"box": {"rows": 16}, "buffer": {"cluster": COPIED}, "multicast": 1}),
             ([GATHER], {"buffer": {"cluster": COPIED}, "multicast": 1}),
@@ -81,6 +93,8 @@ def test_the_right_operation_passes(name, change):
     for_each(
         [
             (ALL, {"box": None}, "a tensor map parameter with a box"),
+            (ALL, {"other_box": {"rows": 16}}, "a tensor map parameter with a box"),
+            (ALL, {"other_box": {"swizzle_bytes": 64}}, "a tensor map parameter with a box"),
             (ALL, {"box": {"swizzle_bytes": 64}}, "its map swizzles by 64, its buffer by 128"),
             (ALL, {"buffer": {"cluster": BY_ROWS + COPIED}}, "not laid out for a cluster of 2"),
             (ALL, {"box": {"row_bytes": 64}}, "a whole buffer"),
@@ -93,6 +107,8 @@ def test_the_right_operation_passes(name, change):
             (ALL, {"address": unknown}, "address must be a known multiple"),
             (ALL, {"address": lambda build: unknown(build) * 1024 + 16}, "address must be"),
             (ALL, {"column": 4}, "column must be a known multiple of 16 bytes"),
+            (ALL, {"column": either(64, 4)}, "column must be"),
+            (ALL, {"column": either(4, 64)}, "column must be"),
             (ALL, {"column": lambda build: unknown(build) * 4}, "column must be"),
             (INDEXED, {"box": {"rows": 4}}, "one row, not 4"),
             (INDEXED, {"buffer": {"rows": 4}}, "8 rows of 32 bytes"),
