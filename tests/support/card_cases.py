@@ -8,6 +8,7 @@ from itertools import product
 from kcc.verification import verify
 from tests.support.artifacts import build
 from tests.support.hopper import SPECS as HOPPER_SPECS
+from tests.support.hopper import split
 from tests.support.specs import (
     EVERY_STEP,
     EXPERTS,
@@ -37,6 +38,17 @@ COMPARED = {
     "fp8 by tensor": formatted("sm_90a", "fp8_tensor", tile=[64, 64, 128]),
     "fp8 by row": formatted("sm_90a", "fp8_ptpc", fast=True, tile=[128, 128, 128]),
     "fp8 by block": formatted("sm_90a", "fp8_blockwise", tile=[128, 128, 128]),
+    "short boxes": dense("sm_90a", tile=[64, 96, 64], cluster=[2, 2], early_trips=2),
+    "short boxes of int4": formatted("sm_90a", "w4a16_int4", tile=[24, 128, 128], cluster=[2, 1]),
+    "split in three": dense("sm_90a", tile=[128, 48, 64], cluster=[2, 1], **split(3)),
+    "split in five": formatted("sm_90a", "fp8_blockwise", tile=[64, 32, 128], **split(5)),
+    "narrow rest": dense("sm_90a", tile=[64, 184, 64]),
+    "low rest": dense("sm_90a", tile=[88, 64, 64], swap=True, epilogue=LINEAR_STEPS),
+    "low rest by TMA": dense("sm_90a", tile=[136, 64, 64], swap=True),
+    "idle team": dense("sm_90a", shape={"groups": 3}, tile=[128, 32, 64], warps=[8, 1]),
+    "skipped rounds": formatted(
+        "sm_90a", "fp8_blockwise", shape={"groups": 3}, tile=[128, 32, 128], warps=[4, 1]
+    ),
     **HOPPER_SPECS,
 }
 """Those that must also leave the same bits as in the simulator."""

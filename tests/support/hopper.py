@@ -42,7 +42,7 @@ def random_hopper_spec(random: Random, target):
     if m % 64 == 0 and random.random() < 0.5:
         pins |= {"swap": True, "tile": [n, m, k]}
     if random.random() < 0.6:
-        pins |= split(random.choice([2, 2, 4, 8])) | {"ping_pong": False}
+        pins |= split(random.choice([2, 2, 3, 4, 5, 6, 8])) | {"ping_pong": False}
         if pins["split_k"] > 2:  # A cluster holds eight in all.
             pins.pop("cluster", None)
     elif spec["a"]["dtype"] == spec["b"]["dtype"]:

@@ -20,6 +20,9 @@ pytestmark = pytest.mark.crosscheck
 KNOWN_SURVIVORS = {
     # It guards the rows that were staged before, and this kernel has one tile of a few rows.
     "Hopper, shared rows and K": [(None, "bar.sync 1, 128;", "")],
+    # Scale warps wait for the second stage of a span of two trips, only to arrive in its phase.
+    # Their last wait implies that: a promoted sum opens the next stage before it frees one.
+    "Hopper, MX and atomics": [(None, "mbarrier.try_wait.parity.shared.b64", "mov.pred")],
     # The warps that widen B have waited for the same stage, and the issuing thread waits for them.
     "Blackwell, widening": [(None, "mbarrier.try_wait.parity.shared.b64", "mov.pred")],
     # The store fills the next trip's B. No wave reads that before a later wait and barrier.

@@ -29,10 +29,11 @@ def _cases(artifact):
         first = replace(first, shape=(m, tiling.span[1], k))
     # As in "order of tiles". Over a long K, the ring of tiles also orders the ring of responses.
     # With four tiles, a kernel also ends in its second buffer of sums.
+    # And only if K is short does one span of scales start straight after another.
     (m, n, _), (_, _, k) = first.shape, cases["smallest"].shape
-    short = [replace(first, shape=(m + m // 2, n, k), tiles_each=4)]
-    short *= steals_tiles(artifact, artifact.manifest.kernels[0].symbol)
-    return list(dict.fromkeys([first, *short, cases["K wraps the ring"], *cases.values()]))
+    short = replace(first, shape=(m + m // 2, n, k), tiles_each=4)
+    likely = [short] * steals_tiles(artifact, artifact.manifest.kernels[0].symbol)
+    return list(dict.fromkeys([first, *likely, cases["K wraps the ring"], *cases.values(), short]))
 
 
 def _first_failure(artifact, lines, cases):

@@ -23,6 +23,9 @@ _THREE_STAGES = {"format": "mxfp4", "tile": [32, 32, 256], "stages": 3} | _WORDS
 _BY_ROWS = {"tables": {"out": {"dtype": "fp8_e4m3", "scale": {"block": [1, 32]}}}}
 _NORMALISED = {"tables": {"a": {"norm": {"eps": 1e-5}}}, "shape": {"k": [16, 512]}}
 _SHARED_ROWS = _BY_ROWS | _ALONE | {"tile": [8, 64, 16], "swap": True}
+_HALF_EMPTY = _ALONE | {"tile": [128, 8, 16], "shape": {"groups": 2}}
+_SPANS_OF_FOUR = {"format": "fp8_blockwise", "stages": 3}
+"""Scale warps that load for four trips at once need the waits of the trips between."""
 
 QUICK = {
     "Hopper": ("sm_90a", _HOPPER),
@@ -38,13 +41,23 @@ _OTHERS = {
     "Hopper, cluster of 4": ("sm_90a", {"tile": [64, 32, 32], "cluster": [2, 2], "stages": 3}),
     "Hopper, f32": ("sm_90a", _ALONE | {"tile": [64, 96, 32], "cluster": [1, 2], "out": "f32"}),
     "Hopper, setmaxnreg": ("sm_90a", _ALONE | {"tile": [256, 192, 16], "warps": [8, 1]}),
-    "Hopper, promotion": ("sm_90a", _HOPPER_FP8 | {"format": "fp8_blockwise"}),
+    "Hopper, promotion": ("sm_90a", _HOPPER_FP8 | _SPANS_OF_FOUR),
     "Hopper, ordered split": ("sm_90a", _HOPPER | _ORDERED),
     "Hopper, cluster split": (
         "sm_90a",
         _HOPPER | {"split_k": 2, "reduction": "cluster", "early_trips": 1},
     ),
     "Hopper, ping-pong": ("sm_90a", _HOPPER | {"ping_pong": True}),
+    "Hopper, cluster split in three": ("sm_90a", _HOPPER | {"split_k": 3, "reduction": "cluster"}),
+    "Hopper, short boxes": ("sm_90a", _ALONE | {"tile": [64, 48, 16], "cluster": [2, 1]}),
+    "Hopper, a narrow rest": ("sm_90a", _ALONE | {"tile": [64, 88, 16]}),
+    "Hopper, a low rest": ("sm_90a", _ALONE | {"tile": [88, 64, 16], "swap": True}),
+    "Hopper, an idle team": ("sm_90a", _HALF_EMPTY | {"warps": [8, 1]}),
+    "Hopper, skipped bands in turns": ("sm_90a", _HALF_EMPTY | {"ping_pong": True}),
+    "Hopper, skipped rounds": (
+        "sm_90a",
+        _HALF_EMPTY | _SPANS_OF_FOUR | {"tile": [128, 8, 128], "warps": [4, 1]},
+    ),
     "Hopper, indexed fp8": ("sm_90a", _HOPPER | _INDEXED | {"format": "fp8_ptpc"}),
     "Hopper, MX and atomics": (
         "sm_90a",
