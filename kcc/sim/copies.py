@@ -4,6 +4,9 @@ A copy engine fills a range, matrix instructions read parts of it, and a later c
 While nothing else happens to the range, it needs no stamp for each cell: one for the copy, and one
 for each timeline that has read any of it, prove that there is no race. Whatever they cannot prove
 is never an error here. The range's accesses go to the shadow, which has the last word.
+
+A copy may fill only the first rows of what is read. The rest is a *gap*, which is kept here too
+while it holds what one earlier write left, or has never been written.
 """
 
 from bisect import bisect_right
@@ -20,7 +23,7 @@ class Copy:
 
     footprint: Footprint
     stamp: int
-    """With its lane, as the shadow would hold it."""
+    """With its lane, as the shadow would hold it. It is 0 for a gap that was never written."""
     reads: list[tuple[Footprint, Access]] = field(default_factory=list)
     """Those since."""
     last_reads: dict[int, int] = field(default_factory=dict)
@@ -58,7 +61,7 @@ class Copies:
     def read(self, footprint: Footprint, access: Access) -> int:
         """Note a read, if it lies within ranges whose copies it follows.
 
-        Return the stamp of the latest of those copies, or else 0.
+        Return the stamp of the latest of those copies, which is at least 1, or else 0.
         """
         place = bisect_right(self.starts, footprint.start) - 1
         if place < 0:
@@ -69,8 +72,8 @@ class Copies:
                 return 0
             copy.reads.append((footprint, access))
             copy.last_reads[timeline_of(stamp)] = stamp
-            return copy.stamp
-        first, latest = place, 0
+            return copy.stamp or 1
+        first, latest = place, 1
         while True:
             copy = self._copies[place]
             if not access.clock.covers(copy.stamp, access.async_proxy):
@@ -85,6 +88,14 @@ class Copies:
             copy.reads.append((footprint, access))
             copy.last_reads[timeline] = access.stamp
         return latest
+
+    def gaps(self, start: int, stop: int) -> list[range]:
+        """The parts of these bytes that lie in no range."""
+        gaps, first = [], max(bisect_right(self.starts, start) - 1, 0)
+        for copy in self._copies[first : bisect_right(self.starts, stop - 1)]:
+            gaps.append(range(start, copy.footprint.start))
+            start = max(start, copy.footprint.stop)
+        return list(filter(None, [*gaps, range(start, stop)]))
 
     def overlap(self, start: int, stop: int) -> bool:
         place = bisect_right(self.starts, stop - 1) - 1

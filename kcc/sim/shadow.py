@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from kcc.errors import HazardError
-from kcc.sim.arrays import Flags, Integers, any_set, sparse_zeros
+from kcc.sim.arrays import Flags, Integers, all_set, any_set, sparse_zeros
 from kcc.sim.order import ANY_LANE, Access, Clock, History, timeline_of
 
 Kind = Literal["read", "write", "atomic"]
@@ -168,6 +168,12 @@ class Shadow:
     def catch_up(self) -> None:
         for visits in self._visits.values():
             visits.catch_up()
+
+    def only_write(self, cells: slice) -> int | None:
+        """The stamp of the last write to all these cells, if they share one. 0 if there was none."""
+        writes = self._writes[cells]
+        is_shared = self.has_one_writer_for_each_cell and all_set(writes == writes[0])
+        return writes.item(0) if is_shared else None
 
     def last_write(self, cells: Integers) -> int:
         return int(self._writes[cells].max()) | ANY_LANE

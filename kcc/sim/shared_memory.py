@@ -25,6 +25,8 @@ from kcc.sim.shadow import Shadow
 Origins = NDArray[np.int32]
 
 _NEVER_WRITTEN = -1
+_GAP_ALIGNMENT_BYTES = 128
+"""That of a box. A matrix instruction reads a part of each row, and the next one another part."""
 
 
 class SharedMemory:
@@ -66,7 +68,11 @@ class SharedMemory:
         """Return the bytes, and the origin of each if any is undefined."""
         if access.async_proxy:
             if self.read_copied(footprint, access):
-                return self.peek(footprint), None
+                data, blanks = self.peek(footprint), self.blanks(footprint)
+                if blanks is None:
+                    return data, None
+                line = np.int32(self._history.site(access.stamp)[0])
+                return data, (blanks * line).repeat(CHUNK_BYTES).reshape(data.shape)
         elif self._shadow.has_one_writer_for_each_cell and self._sectors.load(footprint, access):
             self._shadow.defer_read(footprint.byte_cells, access)
             return self._bytes.take(footprint.byte_offsets), None
@@ -85,10 +91,18 @@ class SharedMemory:
     def read_copied(self, footprint: Footprint, access: Access) -> int:
         """Record a read of what copies wrote and the reader may see, and return their last stamp.
 
-        For any other read, do nothing and return 0.
+        It may take in gaps, some of which may be `blanks`. For any other read, return 0.
         """
-        is_simple = footprint.is_whole_chunks and _is_engine(access)
-        return self._copies.read(footprint, access) if is_simple else 0
+        if not (footprint.is_whole_chunks and _is_engine(access)):
+            return 0
+        if stamp := self._copies.read(footprint, access):
+            return stamp
+        return self._copies.read(footprint, access) if self._add_gaps(footprint) else 0
+
+    def blanks(self, footprint: Footprint) -> Flags | None:
+        """Which chunks were never written, if any, of those that `read_copied` has vouched for."""
+        blanks = self._is_doubtful.take(footprint.chunk_list, mode="clip")
+        return blanks if any_set(blanks) else None
 
     def peek(self, footprint: Footprint) -> Bytes:
         """Whole chunks, with no check and no record. Those out of bounds are arbitrary."""
@@ -102,7 +116,8 @@ class SharedMemory:
         if is_copy and self._copies.rewrite(footprint, access):
             self._fill(footprint, data)
             return
-        cells = self._cells(footprint, access, split=origins is not None)
+        split = origins is not None and not all_set(origins == origins[:, :1])
+        cells = self._cells(footprint, access, split)
 
         def find_repeats() -> Flags:
             unchanged = (windows.read(addresses) == data).reshape(*cells.shape, -1).all(axis=2)
@@ -114,6 +129,7 @@ class SharedMemory:
         if origins is None:
             self._is_doubtful[cells] = False
         else:
+            origins = origins[:, : cells.shape[1]]  # A whole chunk has only one.
             self._is_doubtful[cells], self._origins[cells] = origins != 0, origins
         if cells is not footprint.chunks:
             if may_repeat:
@@ -142,6 +158,26 @@ class SharedMemory:
             stamp, where = found
             problem = f"a workgroup may exit while its shared memory is still in use: {where}"
             raise self._history.hazard(problem, stamp)
+
+    def _add_gaps(self, footprint: Footprint) -> bool:
+        """Have `_copies` keep what it lacks of a read, and say whether it now has all of it."""
+        start, stop = footprint.start, footprint.stop
+        start, stop = start - start % _GAP_ALIGNMENT_BYTES, stop + -stop % _GAP_ALIGNMENT_BYTES
+        if start < 0 or stop > self.size_bytes:
+            return False
+        for gap in self._copies.gaps(start, stop):
+            chunks = slice(gap.start // CHUNK_BYTES, gap.stop // CHUNK_BYTES)
+            if (
+                any_set(self._is_split[chunks])
+                or (stamp := self._shadow.only_write(chunks)) is None
+            ):
+                return False
+            if stamp and any_set(self._is_doubtful[chunks]):
+                return False
+            self._copies.add(
+                Footprint(np.arange(gap.start, gap.stop, CHUNK_BYTES), CHUNK_BYTES), stamp
+            )
+        return True
 
     def _fill(self, footprint: Footprint, data: Bytes) -> None:
         """Write a range of whole chunks. NumPy gathers rows far quicker than it scatters them."""

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from kcc.sim.ptx.decoding import DecodeError, Execute, Operands, Table
-from kcc.sim.ptx.lanewise import Lanewise, same
+from kcc.sim.ptx.lanewise import Lanewise, Selection, same
 from kcc.sim.ptx.registers import STORAGE, TYPES, bits_of
 from kcc.sim.ptx.warp import RANK_SHIFT, WINDOWS, Lanes, Undefined, Values, Warp
 
@@ -218,23 +218,11 @@ def _compare(operands: Operands, comparison: str, kind: str) -> Execute:
     return _compute(operands, _COMPARISONS[comparison], "pred", kind, kind)
 
 
-class _Selection(Lanewise):
-    def doubt(self, warp: Warp, lanes: Lanes) -> Undefined | None:
-        """Only the chosen side counts."""
-        if not (doubt := super().doubt(warp, lanes)):
-            return None
-        yes, no, flag = self.sources
-        chosen = lanes.where(warp.values[flag]).bits
-        sides = warp.doubt((yes, flag), chosen), warp.doubt((no, flag), lanes.bits & ~chosen)
-        bits = sum(side.lanes for side in sides if side)
-        return Undefined(bits, doubt.origin) if bits else None
-
-
 @TABLE.add(r"selp\.([busf](?:16|32|64))")
 def _select(operands: Operands, kind: str) -> Execute:
     destination = operands.destination(kind)
     sources = operands.source(kind), operands.source(kind), operands.source("pred")
-    return _Selection(_choose, (kind, kind, kind, "pred"), destination, sources)
+    return Selection(_choose, (kind, kind, kind, "pred"), destination, sources)
 
 
 def _choose(yes: Values, no: Values, flag: Values) -> Values:

@@ -15,7 +15,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ import numpy as np
 
 from kcc.sim.ptx import wgmma
 from kcc.sim.ptx.decoding import Step
+from kcc.sim.ptx.doubts import Flow, Flows, selected
 from kcc.sim.ptx.knowledge import ALL
 from kcc.sim.ptx.registers import TYPES, Values, bits_of, splitter
 from kcc.sim.ptx.warp import Lanes, Undefined, Warp, merged
@@ -57,6 +58,14 @@ class Lanewise:
 
     def doubt(self, warp: Warp, lanes: Lanes) -> Undefined | None:
         return warp.doubt(self.sources, lanes.bits)
+
+
+class Selection(Lanewise):
+    """Its last source chooses between the other two."""
+
+    def doubt(self, warp: Warp, lanes: Lanes) -> Undefined | None:
+        flags = warp.values.raw[self.sources[-1]]
+        return selected(warp.undefined, self.sources, lanes.bits, flags, warp.line)
 
 
 def operation_of(step: Step) -> Lanewise | None:
@@ -118,7 +127,6 @@ class Stretch:
         self._inputs = inputs - literals.keys()
         # An input that is also written carries a value from one trip to the next.
         self._outputs = {it for it in outputs if it in inputs or mentions[it] > ours[it]}
-        self._inputs_and_outputs = self._inputs | self._outputs
         self._old_values = _reader(tuple(self._outputs))
         self._literals = literals
         self._plan: tuple[_Addressing | None, list[_Call]] | None = None
@@ -126,11 +134,14 @@ class Stretch:
     def try_run(self, warp: Warp, lanes: Lanes) -> bool:
         """False if its steps must run one by one, to follow undefined data or report a hazard."""
         raw, undefined, bits = warp.values.raw, warp.undefined.keys(), lanes.bits
-        has_doubts = not undefined.isdisjoint(self._inputs_and_outputs)
-        if has_doubts and warp.doubt(undefined & self._inputs, bits):
-            return False
         if not warp.held.isdisjoint(self.registers) and not wgmma.try_reclaim(warp, self.registers):
             return False
+        if not undefined.isdisjoint(self._inputs):
+            if (doubts := self._flows.before(warp, bits)) is None:
+                return False
+            doubts.apply(warp, bits)
+        elif not undefined.isdisjoint(self._outputs):
+            warp.define(undefined & self._outputs, bits)
         warp.since_wgmma_fence.add(self)
         # Lanes that are off compute too, and are then put back.
         before = () if bits == ALL else zip(self._outputs, self._old_values(raw), strict=True)
@@ -142,9 +153,15 @@ class Stretch:
         for register, old in before:
             if (new := raw[register]) != old:
                 raw[register] = merged(new, old, bits)
-        if has_doubts:
-            warp.define(undefined & self._outputs, bits)
         return True
+
+    @cached_property
+    def _flows(self) -> Flows:
+        flows = [
+            Flow(step.line, it.destination, it.sources, isinstance(it, Selection))
+            for step, it in zip(self.steps, self._operations, strict=True)
+        ]
+        return Flows(flows, self._inputs, self._outputs)
 
     def _make_plan(self) -> tuple[_Addressing | None, list[_Call]]:
         """Many stretches never run, so this waits until one does."""

@@ -103,9 +103,13 @@ def read(
     if origins is None:
         return values, None
     origins = origins[:, :_PADDED_BYTES] if kind == "padded e2m1" else origins
-    if transposed:
-        return values, origins.reshape(16, -1, 2).max(axis=(0, 2))
-    return values, origins.reshape(len(rows), -1).max(axis=1)
+    return values, origins_of_rows(origins, len(rows), transposed)
+
+
+def origins_of_rows(origins: Origins, rows: int, transposed: bool) -> Origins:
+    """Given that of each byte, in the order of `chunks`."""
+    shape = (16, rows, 2) if transposed else (1, rows, -1)
+    return np.asarray(origins.reshape(shape).max(axis=(0, 2)))
 
 
 @lru_cache(maxsize=256)

@@ -22,6 +22,7 @@ from kcc.sim.ptx.warp import (
     Undefined,
     Values,
     Warp,
+    doubts_of,
     lane_values,
 )
 from kcc.sim.shared_memory import Origins
@@ -106,10 +107,17 @@ def _origins(warp: Warp, lanes: Lanes, registers: Sequence[int]) -> Origins | No
     """Like `_gather`, for where the undefined values came from."""
     if not warp.doubt(registers, lanes.bits):
         return None
-    origins = np.zeros((lanes.ids.size, len(registers)), np.int32)
-    for column, register in enumerate(registers):
-        if doubt := warp.doubt((register,), lanes.bits):
-            origins[:, column] = (doubt.lanes >> lanes.ids & 1) * doubt.origin
+    return _origins_in_lanes(lanes.bits, warp.line, *map(warp.undefined.get, registers))
+
+
+@lru_cache(maxsize=1024)
+def _origins_in_lanes(lanes: int, line: int, *doubts: Undefined | None) -> Origins:
+    ids = EVERY_LANE.among(lanes).ids
+    origins = np.zeros((ids.size, len(doubts)), np.int32)
+    for column, doubt in enumerate(doubts):
+        if doubt:
+            origins[:, column] = (doubt.lanes >> ids & 1) * (doubt.origin or line)
+    origins.flags.writeable = False
     return origins
 
 
@@ -121,13 +129,17 @@ def _scatter(
     if lanes.bits != ALL:
         columns = np.zeros((len(registers), WARP_SIZE), warp.values[registers[0]].dtype)
         columns[:, lanes.ids] = rows.T
-    for column, register in enumerate(registers):
-        doubt = None
-        if origins is not None:
-            found = origins.reshape(len(rows), len(registers), -1)[:, column].max(axis=1)
-            if bits := int(((found != 0) << lanes.ids).sum()):
-                doubt = Undefined(bits, int(found.max()))
-        warp.write(register, columns[column], lanes, doubt)
+    doubts: Sequence[Undefined | None] = [None] * len(registers)
+    if origins is not None:
+        doubts = _doubts_in_lanes(origins.tobytes(), lanes.bits, len(registers))
+    for register, column, doubt in zip(registers, columns, doubts, strict=True):
+        warp.write(register, column, lanes, doubt)
+
+
+@lru_cache(maxsize=1024)
+def _doubts_in_lanes(origins: bytes, lanes: int, registers: int) -> Sequence[Undefined | None]:
+    found = np.frombuffer(origins, np.int32).reshape(lanes.bit_count(), registers, -1)
+    return doubts_of(found.max(axis=2).T, EVERY_LANE.among(lanes))
 
 
 def _in_lanes(rows: Bytes, lanes: Lanes) -> bytes:

@@ -40,6 +40,9 @@ __all__ = [
     "Values",
     "Warp",
     "Workgroup",
+    "doubt_among",
+    "doubts_of",
+    "guarded",
     "lane_values",
     "merged",
 ]
@@ -118,6 +121,24 @@ class Undefined(NamedTuple):
 
     lanes: int
     origin: int
+
+
+def doubts_of(origins: Values, lanes: Lanes = EVERY_LANE) -> list[Undefined | None]:
+    """Given a row for each register, with the origin or 0 of each of these lanes."""
+    masks, latest = ((origins != 0) << lanes.ids).sum(axis=1), origins.max(axis=1)
+    pairs = zip(masks.tolist(), latest.tolist(), strict=True)
+    return [Undefined(bits, origin) if bits else None for bits, origin in pairs]
+
+
+def doubt_among(
+    undefined: dict[int, Undefined], registers: Iterable[int], lanes: int, line: int
+) -> Undefined | None:
+    """As `Warp.doubt`. The statement at `line` is the origin of what was never written."""
+    bits = origin = 0
+    for register in registers:
+        if (found := undefined.get(register)) and found.lanes & lanes:
+            bits, origin = bits | found.lanes & lanes, found.origin or line
+    return Undefined(bits, origin) if bits else None
 
 
 @dataclass
@@ -311,11 +332,7 @@ class Warp:
 
     def doubt(self, registers: Iterable[int], lanes: int) -> Undefined | None:
         """In which of these lanes any of the registers is undefined."""
-        bits = origin = 0
-        for register in registers:
-            if (found := self.undefined.get(register)) and found.lanes & lanes:
-                bits, origin = bits | found.lanes & lanes, found.origin or self.line
-        return Undefined(bits, origin) if bits else None
+        return doubt_among(self.undefined, registers, lanes, self.line)
 
     def defined(self, register: int, lanes: Lanes, use: str) -> Values:
         """Read a register whose value matters now."""

@@ -4,20 +4,19 @@ Sums of floats are in f32, rounded to nearest, so they equal the card's only whe
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from kcc.sim.footprint import Footprint
+from kcc.sim.footprint import CHUNK_BYTES, Footprint
 from kcc.sim.order import ANY_LANE, Access
 from kcc.sim.ptx import matrices
 from kcc.sim.ptx.decoding import DecodeError, Execute, Operands, Step, Table
 from kcc.sim.ptx.knowledge import ALL
 from kcc.sim.ptx.registers import TYPES
 from kcc.sim.ptx.warp import (
-    EVERY_LANE,
     LANE_IDS,
     WARP_SIZE,
     Lanes,
@@ -25,6 +24,7 @@ from kcc.sim.ptx.warp import (
     Values,
     Warp,
     Workgroup,
+    doubts_of,
 )
 from kcc.sim.shared_memory import Origins
 
@@ -44,11 +44,20 @@ class Fragment:
     stamp: int = 0
     sums: Values | None = None
     """An accumulator's values, as a matrix. They reach its registers only once those are needed."""
+    spoilt: "dict[_Spoilt, None]" = field(default_factory=dict)
+    """What undefined operands have done to them, in order. That waits likewise."""
 
     def flush(self, warp: Warp) -> None:
         if self.sums is not None:
             warp.values.unstack(self.registers, _to_lanes(self.sums))
             self.sums = None
+        if self.spoilt:
+            _spread(warp, _doubts(self.registers, *self.spoilt))
+            self.spoilt.clear()
+
+
+_Spoilt = tuple[bytes | None, bytes | None]
+"""The `Origins` of a product's rows and of its columns, on each side that has undefined data."""
 
 
 class _Places(NamedTuple):
@@ -70,6 +79,9 @@ class Product:
     places: _Places | None = None
     whole: Values | None = None
     """Each warp's rows of A times B, as shared memory was at `stamp`. Kept until all have come."""
+    a_origins: Origins | None = None
+    b_origins: Origins | None = None
+    """For each row of those operands, if any was undefined."""
 
 
 def try_reclaim(warp: Warp, registers: frozenset[int]) -> bool:
@@ -158,8 +170,8 @@ def _share_of_whole(
 ) -> Values | None:
     """A warp's rows of a product that is worked out once for its warpgroup.
 
-    That needs operands which copies wrote before the first warp came, and which are still as they
-    left them. If they are not, return None. Recording a read twice does no harm.
+    That needs operands that no copy has written since the first warp came, and that `read_copied`
+    can vouch for. If they are not, return None. Recording a read twice does no harm.
     """
     shared, quarter, whole = warp.workgroup.shared, warp.index % _WARPS, product.whole
     if not product.warps_left:
@@ -178,7 +190,21 @@ def _share_of_whole(
         right = matrices.from_chunks(shared.peek(places.b), b.kind, b.rows, b.transposed)
         whole = matrices.multiply(left, right).astype(matrices.sum_type(a.kind))
         whole = product.whole = whole.reshape(_WARPS, _ROWS, -1)
+        product.a_origins = _blank_rows(warp, places.a, a)
+        product.b_origins = _blank_rows(warp, places.b, b)
     return None if whole is None else whole[quarter]
+
+
+def _blank_rows(warp: Warp, place: Footprint, side: _Side) -> Origins | None:
+    if (blanks := warp.workgroup.shared.blanks(place)) is None:
+        return None
+    return _origins_of_rows(blanks.tobytes(), side, warp.line)
+
+
+@lru_cache(maxsize=1024)
+def _origins_of_rows(blanks: bytes, side: _Side, line: int) -> Origins:
+    origins = np.frombuffer(blanks, np.bool_).repeat(CHUNK_BYTES) * np.int32(line)
+    return matrices.origins_of_rows(origins, side.rows, side.transposed)
 
 
 def _from_registers(warp: Warp, fragment: Fragment, kind: str) -> tuple[Values, Origins | None]:
@@ -207,6 +233,7 @@ def _accumulate(warp: Warp, fragment: Fragment, product: Values, adds: bool) -> 
     if not adds:
         warp.define(warp.undefined.keys() & fragment.members, ALL)
         fragment.sums = product
+        fragment.spoilt.clear()
         return
     if fragment.sums is None:
         for register in warp.undefined.keys() & fragment.members:
@@ -217,11 +244,24 @@ def _accumulate(warp: Warp, fragment: Fragment, product: Values, adds: bool) -> 
     fragment.sums += product
 
 
-def _spread(warp: Warp, registers: tuple[int, ...], origins: Origins) -> None:
-    for register, lanes in zip(registers, _to_lanes(origins), strict=True):
-        if bits := EVERY_LANE.where(lanes != 0).bits:
-            before = warp.undefined.get(register, Undefined(0, 0))
-            warp.undefined[register] = Undefined(bits | before.lanes, int(lanes.max()))
+@lru_cache(maxsize=1024)
+def _doubts(registers: tuple[int, ...], *spoilt: _Spoilt) -> dict[int, Undefined]:
+    """An undefined row of A spoils that row of the sums, and one of B that column."""
+    origins = np.zeros((_ROWS, 2 * len(registers)), np.int32)
+    for sides in spoilt:
+        for side, shape in zip(sides, ((-1, 1), (1, -1)), strict=True):
+            if side:
+                np.maximum(origins, np.frombuffer(side, np.int32).reshape(shape), out=origins)
+    return {at: it for at, it in zip(registers, doubts_of(_to_lanes(origins)), strict=True) if it}
+
+
+def _spread(warp: Warp, doubts: dict[int, Undefined]) -> None:
+    undefined = warp.undefined
+    before = {each: undefined[each].lanes for each in undefined.keys() & doubts.keys()}
+    undefined.update(doubts)
+    for register, lanes in before.items():
+        if lanes & ~(doubt := doubts[register]).lanes:
+            undefined[register] = Undefined(lanes | doubt.lanes, doubt.origin)
 
 
 _PRODUCT = r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)"
@@ -256,7 +296,7 @@ def _multiply(operands: Operands, width: str, a_kind: str, b_kind: str) -> Execu
         stamp = warp.issue(warp.products)
         access = Access(stamp, warp.knowledge.common(ALL), ANY_LANE, True)
         given = warp.uniforms(descriptors, lanes)
-        issued, a_origins, b_origins = _keep_in_step(warp, stamp, given), None, None
+        issued = _keep_in_step(warp, stamp, given)
         product = None if held or sign < 0 else _share_of_whole(warp, issued, sides, access)
         if product is None:
             read = partial(matrices.read, warp, warp.workgroup)
@@ -267,12 +307,16 @@ def _multiply(operands: Operands, width: str, a_kind: str, b_kind: str) -> Execu
                 a, a_origins = read(given[0], rows, a_kind, a_transposed, access)
             b, b_origins = read(given[-1], range(n), b_kind, b_transposed, access)
             product = matrices.multiply(a if sign == 1 else -a, b).astype(sum_type)
+        else:
+            a_origins, b_origins = issued.a_origins, issued.b_origins
+            if a_origins is not None:
+                a_origins = a_origins[_ROWS * (warp.index % _WARPS) :][:_ROWS]
         fragment = _claim(warp, sums, sum_set, stamp)
         _accumulate(warp, fragment, product, warp.uniform(accumulate, lanes) != 0)
         if a_origins is not None:
-            _spread(warp, sums, np.broadcast_to(a_origins[:, None], (_ROWS, n)))
+            fragment.spoilt[a_origins.tobytes(), None] = None
         if b_origins is not None:
-            _spread(warp, sums, np.broadcast_to(b_origins, (_ROWS, n)))
+            fragment.spoilt[None, b_origins.tobytes()] = None
 
     return execute
 
