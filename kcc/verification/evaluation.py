@@ -51,6 +51,25 @@ def evaluate(
         return _Evaluation(sources).filled(program.results[result], width, columns)
 
 
+def remembering(source: Source) -> Source:
+    """For a costly one. A program may ask for each half of some columns, and then for them all."""
+    parts: list[tuple[Integers, Interval]] = []
+
+    def at(columns: Integers) -> Interval:
+        known = np.concatenate([columns[:0], *(numbers for numbers, _ in parts)])
+        if (missing := np.setdiff1d(columns, known, assume_unique=True)).size or not parts:
+            parts.append((missing, source(missing)))
+            if missing.size == columns.size:
+                return parts[-1][1]
+        order = np.argsort(numbers := np.concatenate([known, missing]))
+        places = order[np.searchsorted(numbers, columns, sorter=order)]
+        ends = range(1 if all(found.is_exact for _, found in parts) else 2)
+        joined = [np.hstack([found[end] for _, found in parts])[:, places] for end in ends]
+        return Interval(joined[0], joined[-1])
+
+    return at
+
+
 class _Evaluation:
     def __init__(self, sources: Mapping[str, Source]) -> None:
         self._sources = sources

@@ -23,7 +23,8 @@ ZERO_POINTS = 3, 12, 0, 15, 6, 9, 1, 14, 5, 10, 2, 13, 4, 11, 7, 8
 _SHIFTS = {"int4": (0, 1), "int8": (0, 3, 1, 2), "fp4_e2m1": (1, -1, 0)}
 _USUAL_SHIFTS = 1, -1, 0, 2, -2, 3, -3, 4
 """The powers of two that leave a type's integers representable."""
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE = 2**16
+"""So few that the steps of a draw stay in the cache."""
 _PANEL_ROWS, _PACKED_PANEL_ROWS = 128, 512
 """The second is a multiple of the rows in a block of every packed layout."""
 _KEPT_VALUES = 2**26

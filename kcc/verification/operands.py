@@ -17,7 +17,7 @@ import numpy as np
 from kcc.dtypes import DTYPES
 from kcc.errors import Error
 from kcc.verification.epilogue import SMOOTH
-from kcc.verification.evaluation import Source, evaluate
+from kcc.verification.evaluation import Source, evaluate, remembering
 from kcc.verification.formats import (
     Spec,
     batch_of,
@@ -130,7 +130,7 @@ class Operands:
         groups = self._groups_at(numbers)
         rows = self.out_rows.index[positions].clip(0, self.out_rows.count - 1)
         rows %= self.results["out"].rows
-        sources: dict[str, Source] = {"acc": acc or partial(self.sums, positions)}
+        sources: dict[str, Source] = {"acc": acc or remembering(partial(self.sums, positions))}
         sources |= {name: partial(each.at, groups, rows) for name, each in self.inputs.items()}
         found = evaluate(self.program, result, self.b.rows, columns, sources)
         return found.each(lambda end: np.broadcast_to(end, (len(numbers), len(columns))))

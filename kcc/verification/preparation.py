@@ -6,7 +6,7 @@ one term, which shows one prepared value to within f32's rounding. The longest h
 which between them meet nearly all of K, and a bound that is far less than any one of them.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import log2, prod, sqrt
 
@@ -23,6 +23,8 @@ TERMS = 16
 """The values in a row of B that are not zero, on average."""
 _DENSITIES = 1 / 4, 1, 1 / 12
 _ROWS_AT_ONCE = 256
+_WEIGHT_ROWS_AT_ONCE = 8
+"""So few rows of a sparse B are zero in nearly all of K, which is then left out."""
 _ROUNDING = 2.0**-24
 _MEAN_ROUNDINGS = 4
 """The sum of squares is exact. It may meet a rounded 1 / K, and eps may be added in one step."""
@@ -41,15 +43,30 @@ def is_prepared(keys: Spec) -> bool:
 def bounded_product(a: Interval, b: Array, dtype: str) -> tuple[Array, Array]:
     """The rows of an A of that type times those of B, in f64; and the most that a right kernel may
     differ by."""
-    used = np.flatnonzero(b.any(axis=0))
-    low, high = (end[:, used].astype(np.float64) for end in a)
-    weights = b[:, used].T.astype(np.float64)
+    return _bounded(_terms(a), b, dtype)
+
+
+def _terms(a: Interval) -> Array:
+    """For each place along K: the middle of each row's value, its radius, size, and 1 unless 0."""
+    low, high = (np.ascontiguousarray(end.T, np.float64) for end in a)
     sizes = np.maximum(-low, high)
-    terms = np.sign(sizes) @ np.sign(np.abs(weights))
+    return np.stack([(low + high) / 2, (high - low) / 2, sizes, np.sign(sizes)])
+
+
+def _bounded(terms: Array, b: Array, dtype: str) -> tuple[Array, Array]:
+    sums, is_used = np.empty((len(terms), len(b), terms.shape[2])), b != 0
+    is_sparse = np.count_nonzero(is_used) * 4 * _WEIGHT_ROWS_AT_ONCE < b.size
+    step = _WEIGHT_ROWS_AT_ONCE if is_sparse else max(len(b), 1)
+    for rows in (slice(first, first + step) for first in range(0, len(b), step)):
+        used = np.flatnonzero(is_used[rows].any(axis=0))
+        weights = b[rows].take(used, axis=1).astype(np.float64)
+        sizes = np.abs(weights)
+        factors = np.stack([weights, sizes, sizes, np.sign(sizes)])
+        np.matmul(factors, terms.take(used, axis=1), out=sums[:, rows])
+    middle, radius, size, count = sums
     truncation = 2.0 ** -_KEPT_BITS[DTYPES[dtype].bits <= 8]
-    lost = _SCALING_ROUNDINGS * _ROUNDING + _TRUNCATIONS * truncation * (terms - 1).clip(0)
-    error = (high - low) / 2 @ np.abs(weights) + lost * (sizes @ np.abs(weights))
-    return (low + high) / 2 @ weights, error
+    lost = _SCALING_ROUNDINGS * _ROUNDING + _TRUNCATIONS * truncation * (count - 1).clip(0)
+    return middle.T, (radius + lost * size).T
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,8 @@ class Prepared:
     recipe: Recipe
     gain: Array | None = None
     eps: float = 0
+    _latest: dict[bytes, Array] = field(default_factory=dict, init=False, compare=False)
+    """The `_terms` of the rows last asked for, which meet one window of B after another."""
 
     def arguments(self, name: str) -> dict[str, Array]:
         gain = {} if self.gain is None else {f"{name}_gain": self.gain}
@@ -69,7 +88,10 @@ class Prepared:
         return self._planes[group] if self.values.ndim == 3 else self
 
     def product(self, rows: Integers, b: Array) -> tuple[Array, Array]:
-        return bounded_product(self._prepared.part(rows), b, self.recipe.dtype)
+        if (key := rows.tobytes()) not in self._latest:
+            self._latest.clear()
+            self._latest[key] = _terms(self._prepared.part(rows))
+        return _bounded(self._latest[key], b, self.recipe.dtype)
 
     def magnitudes(self, rows: Integers) -> Array:
         low, high = self._prepared.part(rows)
