@@ -51,6 +51,7 @@ START = Constants(
     overlapped_tile_cycles=450,
     piece_cycles=63,
     lone_buffer_cycles=70,
+    staged_piece_cycles=12,
     stored_line_percent=330,
     stored_row_percent=58,
     hidden_store_percent=70,
@@ -60,11 +61,12 @@ START = Constants(
     peer_cycles=32,
     refill_cycles=3000,
     last_wave_percent=50,
-    crowding_percent=10,
-    early_crowding_percent=10,
+    crowding_percent=25,
+    early_crowding_percent=25,
     uneven_percent=14,
     memory_percent=97,
     result_percent=30,
+    ragged_result_percent=15,
     crossing_percent=22,
     last_tile_percent=70,
     product_percent=8,
@@ -77,6 +79,7 @@ START = Constants(
     cluster_cycles=120,
     last_trip_percent=48,
     last_store_percent=50,
+    last_drain_percent=100,
     early_gain_cycles=340,
     reduction_cycles=3000,
 )
@@ -155,7 +158,11 @@ def fit(times: Times, rounds: int = ROUNDS) -> Constants:
         base, *others = times.modelled(np.vstack([values, values + np.diag(raised - values)]))
         slopes = (np.array(others) - base) / np.log(raised / values)[:, None]
         behind = np.minimum(times.behind(times.log_us), times.behind(base))
-        weights = times.shared_out(1 / (1 + (behind / _NEAR) ** 2))
+        # A plan that the model wrongly prefers, or wrongly passes over, counts for most.
+        misplaced = np.abs(times.behind(times.log_us) - times.behind(base)) * np.exp(
+            -behind / _NOISE
+        )
+        weights = times.shared_out(1 / (1 + (behind / _NEAR) ** 2)) * (1 + misplaced / _NOISE)
         errors, *slopes = (
             it - _FORGIVEN * times.case_means(it, weights) for it in (base - times.log_us, *slopes)
         )

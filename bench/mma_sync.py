@@ -73,7 +73,8 @@ def triton_launch(
     """The grid, the arguments and the constants."""
     (m, n), k = out.shape, a.shape[1]
     grid = triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1])
-    return grid, [a, b, out, m, n, k], {"tile": tile, "whole_steps": k % tile[2] == 0}
+    sides = dict(zip(("height", "width", "step"), tile, strict=True))
+    return grid, [a, b, out, m, n, k], sides | {"whole_steps": k % tile[2] == 0}
 
 
 def _triton(tile: tuple[int, int, int], warps: int, stages: int, tensors: Tensors) -> Call:

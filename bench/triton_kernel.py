@@ -23,23 +23,34 @@ def persistent_matmul(a, b, out, m, n, k):
 
 
 @triton.jit
-def pointer_matmul(a, b, out, m, n, k, tile: tl.constexpr, whole_steps: tl.constexpr):
+def pointer_matmul(
+    a,
+    b,
+    out,
+    m,
+    n,
+    k,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    step: tl.constexpr,
+    whole_steps: tl.constexpr,
+):
     """Rows past the end wrap round, so that only a ragged K needs a mask on the loads."""
-    down, across, number = tl.cdiv(m, tile[0]), tl.cdiv(n, tile[1]), tl.program_id(0)
+    down, across, number = tl.cdiv(m, height), tl.cdiv(n, width), tl.program_id(0)
     row, column = tl.swizzle2d(number // across, number % across, down, across, BAND_TILES)
-    rows = row * tile[0] + tl.arange(0, tile[0])[:, None]
-    columns = column * tile[1] + tl.arange(0, tile[1])[None, :]
-    depths = tl.arange(0, tile[2])
+    rows = row * height + tl.arange(0, height)[:, None]
+    columns = column * width + tl.arange(0, width)[None, :]
+    depths = tl.arange(0, step)
     lefts, rights = a + rows % m * k + depths[None, :], b + columns % n * k + depths[:, None]
-    total = tl.zeros((tile[0], tile[1]), tl.float32)
-    for start in range(0, k, tile[2]):
+    total = tl.zeros((height, width), tl.float32)
+    for start in range(0, k, step):
         if whole_steps:
             left, right = tl.load(lefts), tl.load(rights)
         else:
             left = tl.load(lefts, depths[None, :] < k - start, 0.0)
             right = tl.load(rights, depths[:, None] < k - start, 0.0)
         total = tl.dot(left, right, total)
-        lefts, rights = lefts + tile[2], rights + tile[2]
+        lefts, rights = lefts + step, rights + step
     tl.store(out + rows * n + columns, total.to(out.dtype.element_ty), (rows < m) & (columns < n))
 
 

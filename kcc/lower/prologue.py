@@ -68,8 +68,10 @@ def _expanded(values: Sequence[tuple[Node, int]]) -> Expansion:
 
 
 def _threads(problem: Problem) -> int:
-    wanted = -(-problem.extents["k"].maximum // LANE_COLUMNS)
-    return min(_MOST_THREADS, round_up(wanted, problem.target.warp_lanes))
+    """Few, each with several windows, so that a unit has more rows on their way at once."""
+    wanted = -(-problem.extents["k"].maximum // (LANE_COLUMNS * _MOST_WINDOWS_AT_ONCE))
+    most = _MOST_THREADS * (1 + bool(problem.extents["k"].fixed))
+    return min(most, round_up(wanted, problem.target.warp_lanes))
 
 
 def _parameters(

@@ -1,7 +1,8 @@
 """Copies by `cp.async`: every lane moves 16 bytes at a time, from any address to any address.
 
 So gathered rows and the halves of a gate need nothing special. Whatever part of a chunk lies
-outside the tensor is not read, and becomes zeros. A stream's copies for a layer form one group.
+beyond K is not read, and becomes zeros. A row beyond M or N repeats the tile's first.
+ A stream's copies for a layer form one group.
 """
 
 from collections.abc import Iterator, Sequence
@@ -105,7 +106,14 @@ class _Copier:
             left_bytes = view.row_bytes - first_byte - piece.byte
             is_inside = left_bytes > 0
             size = size if stream.is_transposed else build.value("min", left_bytes, size)
-        size = build.select(piece.exists & is_inside, size, 0)
+        # Other missing rows reach only sums that are never stored, and need no predicate each.
+        size = build.select(
+            piece.exists & is_inside
+            if stream.operand.gathered or stream.is_transposed
+            else is_inside,
+            size,
+            0,
+        )
         address = build.value("offset", piece.address, view.distance_bytes(first_byte))
         start = (
             stage * stream.stage_bytes + stream.start_bytes + move.panel * stream.tile.panel_bytes

@@ -47,6 +47,10 @@ def families(problem: Problem) -> Iterator[Family]:
     sides += [(192, 128)] * (_is_layer(problem) or not problem.epilogue.is_copy)  # For whole heads.
     sides += [(128, n) for n in (96, 112, 144, 160, 208) if _is_layer(problem)]
     yield Family({"ping_pong": True}, {"tile": [(*it, problem.line_depth) for it in sides]})
+    if not problem.operands[1].widened:
+        widths = range(128, 257, 16 if problem.extents["n"].fixed else 64)
+        tiles = list(product((128, 192, 256), widths, [problem.line_depth]))
+        yield Family({}, {"tile": tiles}, stores_whole=True)
 
 
 def families_for_few_tiles(problem: Problem) -> Iterator[Family]:
@@ -56,6 +60,7 @@ def families_for_few_tiles(problem: Problem) -> Iterator[Family]:
     if widened:
         heights = _LOW_HEIGHTS if problem.extents["n"].fixed else _NARROW_HEIGHTS
         yield _swapped(product(heights, (64, 128), depths), _ALONE, sharing=(1, 2, 4))
+        yield _swapped(product(heights[:3], (192,), depths), _ALONE)
     else:
         widths = (32, 64, 96, 128, 192, 256) if is_layer else (32, 64, 128, 256)
         tiles = list(product((64, 128, 192) if is_layer else (64, 128), widths, depths))

@@ -79,7 +79,25 @@ class StoreThroughBuffers(_StagedStore):
         can_scatter = tiling.target.row_copies and tile.row_bytes >= MIN_INDEXED_ROW_BYTES
         is_plain_copy = epilogue.store != "add" and not epilogue.late_loads
         by_tma = is_plain_copy and (can_scatter or not epilogue.is_scattered)
+        fills, is_hidden = _buffer_fills(tiling, tile), tiling.turns > 1 or not tiling.is_persistent
+        if (
+            by_tma
+            and _has_wide_pieces(tiling)
+            and not is_hidden
+            and 2 < fills <= room_bytes // tile.size_bytes
+        ):
+            return Staging(tile, 1, by_tma=True, rest=rest, pieces=fills)
         return Staging(tile, buffers, by_tma=by_tma, rest=rest)
+
+    def cycles(self, plan: Plan, constants: Constants) -> Cycles:
+        usual, pieces = super().cycles(plan, constants), plan.memory.staging.pieces
+        if pieces == 1:
+            return usual
+        staging = pieces * plan.tiling.tile_warps * constants.staged_piece_cycles
+        return Cycles(
+            store=staging + first_phase_cycles(plan.tiling, constants),
+            drain=_write_cycles(plan, constants),
+        )
 
     def registers(self, tiling: Tiling, memory: Memory) -> int:
         epilogue = tiling.epilogue
@@ -88,14 +106,11 @@ class StoreThroughBuffers(_StagedStore):
         return first_phase_registers(tiling) + indices + matrices
 
     def _copy_cycles(self, plan: Plan, constants: Constants) -> Number:
-        tiling, (tile, buffers, *_) = plan.tiling, plan.memory.staging
-        fills, each = _buffer_fills(tiling, tile), constants.piece_cycles
+        tile, buffers, *_ = plan.memory.staging
+        fills, each = _buffer_fills(plan.tiling, tile), constants.piece_cycles
         if buffers == 1 and fills > 1:
             each += constants.lone_buffer_cycles
-        size_bytes = prod(tiling.stored_warp_tile) * tiling.epilogue.staged.bits // 8
-        writing = size_bytes // LINE_BYTES * constants.stored_line_percent
-        writing += size_bytes // tile.row_bytes * constants.stored_row_percent
-        return fills * each + writing * tiling.tile_warps // (100 * tiling.cluster_chunks)
+        return fills * each + _write_cycles(plan, constants)
 
     def tensor_maps(self, plan: Plan, destination: Array) -> Iterator[Parameter]:
         epilogue, staging = plan.tiling.epilogue, plan.memory.staging
@@ -107,6 +122,20 @@ class StoreThroughBuffers(_StagedStore):
                 _is_aligned(epilogue, destination),
             )
             yield tensor_map(name, destination, box, plan.problem.grouping.count, when)
+
+
+def _write_cycles(plan: Plan, constants: Constants) -> Number:
+    """From the buffers to L2."""
+    tiling = plan.tiling
+    size_bytes = prod(tiling.stored_warp_tile) * tiling.epilogue.staged.bits // 8
+    each_warp = size_bytes // LINE_BYTES * constants.stored_line_percent
+    each_warp += size_bytes // plan.memory.staging.tile.row_bytes * constants.stored_row_percent
+    return each_warp * tiling.tile_warps // (100 * tiling.cluster_chunks)
+
+
+def _has_wide_pieces(tiling: Tiling) -> bool:
+    """Only a warpgroup's stores have been timed in pieces that do not divide the tile."""
+    return tiling.team != (1, 1) and not (tiling.target.row_copies or tiling.epilogue.is_scattered)
 
 
 def _width_bytes(tiling: Tiling) -> int:
@@ -123,7 +152,7 @@ def _piece_tiles(tiling: Tiling, room_bytes: int) -> tuple[SharedTile, SharedTil
     def tile(rows: int, row_bytes: int) -> SharedTile:
         return SharedTile(rows, row_bytes, row_bytes, swizzled=row_bytes.bit_count() == 1)
 
-    if tiling.team == (1, 1) or tiling.target.row_copies or tiling.epilogue.is_scattered:
+    if not _has_wide_pieces(tiling):
         return tile(rows, narrow_bytes), None
     # Where the ring leaves little room, pieces shrink towards those that would divide the tile.
     fitting_bytes = 1 << bit_count(max(room_bytes, 1))

@@ -1,7 +1,8 @@
 """Staging: turn a warp's results into whole rows in shared memory, ready to be stored.
 
 Matrix instructions leave each row scattered over lanes. So every warp passes its results through
-buffers of its own, which needs no barrier with other warps.
+buffers of its own, which needs no barrier with other warps. Where there is room, one buffer takes
+the warp's whole tile, and the warp goes on to its next while the copy engine stores this one.
 """
 
 from collections.abc import Iterator
@@ -66,15 +67,23 @@ class Stager:
     def store(self, corner: Item, values: WarpTile, stores: Stores) -> Stores:
         context, staging, stores = self._context, self._staging, list(stores)
         first_buffer = context.warp * staging.warp_bytes + staging.start_bytes
-        for count, piece in enumerate(self._pieces):
-            slot = count % staging.buffers
-            buffer = first_buffer + slot * staging.tile.size_bytes
+        size_bytes = staging.tile.size_bytes
+        for count, first in enumerate(range(0, len(self._pieces), staging.pieces)):
+            slot, pieces = count % staging.buffers, self._pieces[first : first + staging.pieces]
+            places = {it: first_buffer + (slot + at) * size_bytes for at, it in enumerate(pieces)}
             # A cluster that shares K has one tile, so each buffer starts out free.
             if self._tiling.cluster_chunks == 1 or count >= staging.buffers:
                 self._build.emit("wait", stores[slot])
                 self._build.emit("warp.sync")
-            self._stage(values, piece, buffer)
-            stores[slot] = self._stores[piece.tile].store(buffer, corner, piece.band, piece.across)
+            for piece, buffer in places.items():
+                self._stage(values, piece, buffer)
+            if staging.by_tma:
+                self._build.emit("proxy.fence")
+            self._build.emit("warp.sync")
+            for (tile, band, across), buffer in places.items():
+                self._stores[tile].store(buffer, corner, band, across)
+            if staging.by_tma:
+                stores[slot], _ = self._build.emit("tensor.commit")
         return stores
 
     def _stage(self, values: WarpTile, piece: Piece, buffer: Value) -> None:

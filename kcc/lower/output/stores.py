@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kcc.frontend.program.nodes import Apply, Node
 from kcc.ir import Type, Value
 from kcc.ir.tensor_copies import ROWS_PER_MESSAGE
-from kcc.ir.types import I32, SOURCE_READ, words
+from kcc.ir.types import I32, words
 from kcc.lower.copies.cluster_tile import ClusterTile
 from kcc.lower.interfaces import Locate
 from kcc.lower.kernel import Context, Item, RowMap
@@ -78,8 +78,8 @@ class GlobalStores:
         positions = [row + down for down in downs]
         self._indices[band] = list(zip(positions, self._rows.load_ahead(positions), strict=True))
 
-    def store(self, buffer: Value, corner: Item, band: int, across: int) -> Value:
-        """`band` and `across` place the buffer from the warp's corner. Returns what frees it."""
+    def store(self, buffer: Value, corner: Item, band: int, across: int) -> None:
+        """`band` and `across` place the buffer from the warp's corner."""
         context, epilogue, build = self._context, self._epilogue, self._build
         staged = self._place(buffer, corner, band, across)
         fits, masked = context.parameters["out_aligned"] > 0, partial(self._store_masked, staged)
@@ -90,20 +90,14 @@ class GlobalStores:
             for ends_early, is_full in zip(epilogue.ends_early, (is_whole, has_room), strict=True):
                 if ends_early:
                     fits &= is_full
-            build.emit("proxy.fence")
-            build.emit("warp.sync")
             build.branch(fits, partial(self._store_by_tma, staged), masked)
-            source_read, _ = build.emit("tensor.commit")
-            return source_read
-        build.emit("warp.sync")
-        if epilogue.store == "add":
+        elif epilogue.store == "add":
             columns = self._tensor.alignment_bytes // self._tensor.element_bytes
             self._for_each_piece(staged, columns, self._add)
         elif self._whole_pieces:
             build.branch(fits & is_whole & has_room, partial(self._store_whole, staged), masked)
         else:
             masked()
-        return build.constant(0, SOURCE_READ)
 
     def _place(self, buffer: Value, corner: Item, band: int, across: int) -> _Staged:
         context, build, gate_columns = self._context, self._build, self._context.tiling.gate_columns

@@ -30,10 +30,12 @@ class Staging(NamedTuple):
     """How many warps pool their results in each buffer."""
     rest: SharedTile | None = None
     """A shorter or narrower piece, where `tile` does not divide a run of the warp's results."""
+    pieces: int = 1
+    """How many a buffer holds. If more than one, that is all of a warp's tile."""
 
     @property
     def warp_bytes(self) -> int:
-        return self.buffers * self.tile.size_bytes
+        return self.buffers * self.pieces * self.tile.size_bytes
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ class Cycles(NamedTuple):
     tile_wait: Number = 0
     """These two are for each tile, beside its trips."""
     store: Number = 0
+    drain: Number = 0
+    """What a store goes on for, after its warps have turned to the next tile."""
     hides_store: bool = False
     """Whether it lets the next tile's multiplies run while one is stored."""
 
@@ -96,6 +98,8 @@ class Constants(NamedTuple):
     """For each staging buffer that a warp fills."""
     lone_buffer_cycles: Number = 0
     """Likewise, if it has only one."""
+    staged_piece_cycles: Number = 0
+    """For each piece of each warp, where a buffer takes its whole tile."""
     stored_line_percent: Number = 0
     stored_row_percent: Number = 0
     """Hundredths of a cycle, for each 128 bytes and for each row of a buffer."""
@@ -120,6 +124,8 @@ class Constants(NamedTuple):
     memory_percent: Number = 0
     result_percent: Number = 0
     """Of `out`, what is written back before the kernel ends."""
+    ragged_result_percent: Number = 0
+    """What that costs in addition, where tiles or their pieces end within a line."""
     crossing_percent: Number = 0
     """What B costs in addition, if many clusters read each line."""
     last_tile_percent: Number = 0
@@ -141,6 +147,7 @@ class Constants(NamedTuple):
     cluster_cycles: Number = 0
     last_trip_percent: Number = 0
     last_store_percent: Number = 0
+    last_drain_percent: Number = 0
     early_gain_cycles: Number = 0
     reduction_cycles: Number = 0
     """For the second kernel of an ordered split."""

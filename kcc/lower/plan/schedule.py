@@ -62,3 +62,5 @@ class Family(NamedTuple):
     is_usual: bool = False
     """Whether the usual search finds its plans anyway, unless K is split."""
     may_split: bool = True
+    stores_whole: bool = False
+    """Whether it gives up a stage, for a store that need not be waited for."""

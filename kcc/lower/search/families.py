@@ -50,6 +50,8 @@ def plans_of(
     found = legal_plans(problem, {**family.keys, **pins}, spare_registers, scope, fine=thorough)
     sharing = (1,) if "stages" in pins else family.sharing
     shared = (with_room_for(count, plan, pins) for plan in found for count in sharing)
+    if family.stores_whole:
+        shared = (with_room_to_store(plan) for plan in shared if plan and "stages" not in pins)
     return list({plan.schedule: plan for plan in shared if plan}.values())
 
 
@@ -65,6 +67,15 @@ def with_room_for(workgroups: int, plan: Plan, pins: Pins) -> Plan | None:
     wishes = (part.keys_for_sharing(plan, workgroups, stages) for part in parts_of(plan).all)
     keys = {key: value for each in wishes for key, value in each.items() if key not in pins}
     return varied(plan, stages=stages, **keys)
+
+
+def with_room_to_store(plan: Plan) -> Plan | None:
+    """With one stage fewer, if a buffer can then take a whole tile of results."""
+    stages = plan.schedule.stages - 1
+    if plan.memory.staging.pieces > 1 or stages < _FEWEST_SHARED_STAGES:
+        return None
+    shorter = varied(plan, stages=stages)
+    return shorter if shorter and shorter.memory.staging.pieces > 1 else None
 
 
 def varied(plan: Plan, **keys: Any) -> Plan | None:

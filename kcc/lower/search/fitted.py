@@ -9,6 +9,7 @@ any unit multiplies or loads costs every unit some time.
 A constant may be symbolic too, which is how the fit tries many values at once.
 """
 
+from kcc.lower.layouts import LINE_BYTES
 from kcc.lower.parts import parts_of
 from kcc.lower.plan import Constants, Plan, Workload
 from kcc.lower.symbolic import Number, at_most, blend, ceil_div, maximum, minimum
@@ -36,6 +37,9 @@ class Fitted:
         store, is_hidden = sum(it.store for it in costs), any(it.hides_store for it in costs)
         self._last_store = store * constants.last_store_percent // 100 if is_hidden else 0
         self._least_tile = store * constants.hidden_store_percent // 100 if is_hidden else 0
+        drain = sum(each.drain for each in costs)
+        self._last_store += drain * constants.last_drain_percent // 100
+        self._least_tile += drain
         self._tile = constants.overlapped_tile_cycles if is_hidden else store
         self._tile += sum(each.tile_work + each.tile_wait for each in costs)
 
@@ -75,15 +79,23 @@ class Fitted:
         )
         work = trips * (self._trip_work * constants.work_percent // 100)
         wait = trips * (self._trip_wait * constants.waiting_percent // 100)
-        rounds_percent = self._turns_percent(tiles, slots)
+        beside = self._tile + refill
         if self._resident == 1:
-            each = maximum(blend(work, wait), self._least_tile) + (self._tile + refill)
-            return rounds_percent * each // 100 - refill
+            each = maximum(blend(work, wait), self._least_tile) + beside
+            return self._turns_percent(tiles, slots) * each // 100 - refill
+        full_round = blend(self._resident * work, wait) + beside
+        if self._grouping.is_uneven:
+            full_rounds = (self._turns_percent(tiles, slots) - 100) * full_round // 100
+            last_tiles = minimum(tiles, slots)
+        else:
+            full_rounds, last_tiles = (
+                (tiles - 1) // slots * full_round,
+                tiles - (tiles - 1) // slots * slots,
+            )
         # With room to spare, workgroups are not always dealt out evenly.
-        waves_percent = self._turns_percent(tiles, ceil_div(slots, self._resident))
-        waves_percent += at_most(2 * tiles, slots) * self._crowding_percent()
-        multiplying = blend(waves_percent * work, rounds_percent * wait)
-        return (multiplying + rounds_percent * (self._tile + refill)) // 100 - refill
+        sharers_percent = ceil_div(last_tiles * self._resident, slots) * 100
+        sharers_percent = minimum(sharers_percent + self._crowding_percent(), 100 * self._resident)
+        return full_rounds + blend(sharers_percent * work // 100, wait) + self._tile
 
     def _crowding_percent(self) -> Number:
         constants = self._constants
@@ -96,7 +108,10 @@ class Fitted:
     def _memory_cycles(self, workload: Workload, rows: Number, k: Number) -> Number:
         problem, constants, (m, n, units, tiles, *_) = self._plan.problem, self._constants, workload
         a_bits, b_bits = (each.dtype.bits for each in problem.operands)
-        out_bits = n * problem.epilogue.tensor.dtype.bits * constants.result_percent // 100
+        out_percent, staging = constants.result_percent, self._plan.memory.staging
+        if staging.rest or staging.tile.row_bytes < LINE_BYTES:
+            out_percent += constants.ragged_result_percent
+        out_bits = n * problem.epilogue.tensor.dtype.bits * out_percent // 100
         # L2 has two halves, and a line of B that both need must cross between them.
         sharers = ceil_div(ceil_div(rows, self._grouping.used(m)), self._b_copies)
         b_percent = 100 + constants.crossing_percent - constants.crossing_percent // sharers
