@@ -12,7 +12,7 @@ LARGEST_M = 16384
 LARGEST_GROUPED_M = 32768
 """Each token makes a row for several experts."""
 GROUPED_BLOCKWISE = "grouped_blockwise"
-GROUPED = {GROUPED_BLOCKWISE: "fp8_blockwise", "grouped_bf16": "bf16"}
+GROUPED = {GROUPED_BLOCKWISE: "fp8_blockwise", "grouped_bf16": "bf16", "grouped_int4": "w4a16_int4"}
 """These have no file in specs/: each is another, with groups."""
 _MORE_WEIGHTS = {
     "w4a16_mxfp4": {"b": {"dtype": "fp4_e2m1", "scale": "mx", "preshuffle": True}},

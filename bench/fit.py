@@ -67,7 +67,8 @@ START = Constants(
     memory_percent=97,
     result_percent=30,
     ragged_result_percent=15,
-    crossing_percent=22,
+    crossing_percent=20,
+    lone_crossing_percent=12,
     last_tile_percent=70,
     product_percent=8,
     loaded_bytes_per_cycle=320,
@@ -127,9 +128,12 @@ class Times:
         )
         numbers = {case: at for at, case in enumerate(dict.fromkeys(it.case for it in self.trials))}
         self._cases = np.array([numbers[it.case] for it in self.trials])
-        # A server's kernels follow kcc's own about as often as they follow others.
+        # In a fused block, most kernels follow one of kcc's own.
         self.log_us = np.log(
-            [(own + other - _ORDINARY_US) / 2 if other else own for _, _, own, other in self.trials]
+            [
+                (2 * own + other - _ORDINARY_US) / 3 if other else own
+                for _, _, own, other in self.trials
+            ]
         )
 
     def modelled(self, values):

@@ -32,8 +32,8 @@ from kcc.lower.search.planner import competitors
 from kcc.runtime.artifact import parse_artifact
 
 TIMES = ROOT / "bench/results/survey.csv.gz"
-SHARES = {"bf16": 10, "fp8_ptpc": 2, "fp8_blockwise": 4, "w4a16_int4": 5, "w4a16_exact": 2}
-SHARES |= {"grouped_bf16": 1, "grouped_blockwise": 2}
+SHARES = {"bf16": 10, "fp8_ptpc": 1, "fp8_blockwise": 4, "w4a16_int4": 5, "w4a16_exact": 1}
+SHARES |= {"grouped_bf16": 1, "grouped_blockwise": 2, "grouped_int4": 1}
 _PLANS_PER_CASE, _LONGEST_US = 40, 700
 _DOUBT = 0.05
 """Each plan's modelled time is blurred by this much, so that the model cannot hide its mistakes."""

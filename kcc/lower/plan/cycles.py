@@ -127,7 +127,8 @@ class Constants(NamedTuple):
     ragged_result_percent: Number = 0
     """What that costs in addition, where tiles or their pieces end within a line."""
     crossing_percent: Number = 0
-    """What B costs in addition, if many clusters read each line."""
+    lone_crossing_percent: Number = 0
+    """What B costs in addition if many clusters, or many lone workgroups, read each line."""
     last_tile_percent: Number = 0
     """Of what a tile takes beside its trips, what follows the last load."""
 

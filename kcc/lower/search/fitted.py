@@ -57,12 +57,12 @@ class Fitted:
         total += self._energy_cycles(workload, rows, k) + self._launch_cycles(workload)
         return total + sum((it.added for it in of_parts), 0) - sum((it.saved for it in of_parts), 0)
 
-    def _slots(self, units: Number) -> Number:
-        """How many workgroups can run at once."""
+    def _slots(self, units: Number, resident: int) -> Number:
+        """How many workgroups can run at once, with so many on a unit."""
         size, card = self._tiling.cluster_size, self._card
         if size <= 2:
-            return units * self._resident
-        return ceil_div(units * card.slots_for_clusters(size, self._resident), card.units)
+            return units * resident
+        return ceil_div(units * card.slots_for_clusters(size, resident), card.units)
 
     def _turns_percent(self, tiles: Number, takers: Number) -> Number:
         """The most tiles that any of them takes. Of groups, only the device knows the count."""
@@ -74,7 +74,7 @@ class Fitted:
         """The work of the workgroups that share a unit adds up, and their waits overlap."""
         constants, tiles, trips = self._constants, workload.tiles, workload.trips
         slots, refill = (
-            self._slots(workload.units),
+            self._slots(workload.units, self._resident),
             0 if self._tiling.is_persistent else constants.refill_cycles,
         )
         work = trips * (self._trip_work * constants.work_percent // 100)
@@ -93,7 +93,7 @@ class Fitted:
                 tiles - (tiles - 1) // slots * slots,
             )
         # With room to spare, workgroups are not always dealt out evenly.
-        sharers_percent = ceil_div(last_tiles * self._resident, slots) * 100
+        sharers_percent = ceil_div(last_tiles, self._slots(workload.units, 1)) * 100
         sharers_percent = minimum(sharers_percent + self._crowding_percent(), 100 * self._resident)
         return full_rounds + blend(sharers_percent * work // 100, wait) + self._tile
 
@@ -113,21 +113,18 @@ class Fitted:
             out_percent += constants.ragged_result_percent
         out_bits = n * problem.epilogue.tensor.dtype.bits * out_percent // 100
         # L2 has two halves, and a line of B that both need must cross between them.
-        sharers = ceil_div(ceil_div(rows, self._grouping.used(m)), self._b_copies)
-        b_percent = 100 + constants.crossing_percent - constants.crossing_percent // sharers
+        readers = ceil_div(rows, self._grouping.used(m) * self._plan.schedule.cluster[0])
+        is_clustered = self._tiling.cluster_size > 1
+        crossing = constants.crossing_percent if is_clustered else constants.lone_crossing_percent
+        b_percent = 100 + crossing - crossing // readers
         bits = m * self._grouping.planes * (k * a_bits + out_bits)
         bits += self._grouping.used(m) * (n * k * b_bits // 100) * b_percent
         bits_per_cycle = 8000 * self._card.memory_gb_per_s // self._card.clock_mhz
         cycles = bits // (bits_per_cycle * 100 // constants.memory_percent)
         # Units share memory equally, so those with the most tiles finish late.
-        idle_percent = 100 - tiles * 100 // (ceil_div(tiles, units) * units)
+        idle_percent = 100 - tiles * 100 // (ceil_div(tiles, self._slots(units, 1)) * units)
         late = 0 if self._grouping.is_uneven else idle_percent * constants.uneven_percent // 100
         return cycles * (100 + late) // 100 + self._tile * constants.last_tile_percent // 100
-
-    @property
-    def _b_copies(self) -> int:
-        """How many rows of tiles one request for B serves. Outside a cluster, neighbours merge."""
-        return self._plan.schedule.cluster[0] if self._tiling.cluster_size > 1 else 2
 
     def _energy_cycles(self, workload: Workload, rows: Number, k: Number) -> Number:
         plan, constants, (m, n, units, tiles, _, trips) = self._plan, self._constants, workload
@@ -149,6 +146,6 @@ class Fitted:
         cycles += self._chain * constants.last_trip_percent // 100
         cycles += constants.cluster_cycles * (self._tiling.cluster_size - 1)
         if self._resident > 1:  # A next kernel like this one finds room to wait beside it.
-            room_percent = self._slots(workload.units) * 100 // workload.tiles
+            room_percent = self._slots(workload.units, self._resident) * 100 // workload.tiles
             hidden_percent = minimum(maximum(room_percent, 100), 200) - 100
         return cycles + (100 - hidden_percent) * constants.launch_cycles // 100
