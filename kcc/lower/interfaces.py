@@ -306,6 +306,10 @@ class Storer(Protocol):
 class Store(Part, ABC):
     """Takes a warp's results to global memory."""
 
+    def epilogue(self, stored: Epilogue) -> Epilogue:
+        """What the kernel is to store, as this part sees it."""
+        return stored
+
     @abstractmethod
     def staging(self, tiling: Tiling, arena: Arena) -> Staging:
         """Its buffers, once the rings have been sized."""

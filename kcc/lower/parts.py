@@ -26,6 +26,7 @@ from kcc.lower.matrix.ring_fragments import RingFragments
 from kcc.lower.matrix.tcgen05 import Tcgen05, WideningTcgen05
 from kcc.lower.matrix.wgmma import Wgmma
 from kcc.lower.output.buffers import StoreThroughBuffers, StoreThroughRing
+from kcc.lower.output.in_registers import StoreFromRegisters, fits_registers
 from kcc.lower.output.rows import StoreByRows
 from kcc.lower.pipelines.cooperative import Cooperative
 from kcc.lower.pipelines.ping_pong import PingPong
@@ -60,7 +61,8 @@ class _NoClusterSplit(NoSplit):
 
 
 _NO_SPLIT, _NO_CLUSTER_SPLIT = NoSplit(), _NoClusterSplit()
-_BY_ROWS, _NO_PROLOGUE, _PREPARE_A = StoreByRows(), Prologue(), PrepareA()
+_BY_ROWS, _FROM_REGISTERS = StoreByRows(), StoreFromRegisters()
+_NO_PROLOGUE, _PREPARE_A = Prologue(), PrepareA()
 
 
 def parts_for(problem: Problem, keys: Pins) -> Parts:
@@ -68,7 +70,7 @@ def parts_for(problem: Problem, keys: Pins) -> Parts:
     target, split = problem.target, _split(problem, keys)
     mechanisms = target.pipeline, problem.instruction.unit, target.copy_engine
     gathers_by_lanes = problem.operands[0].gathered and not target.row_copies
-    store = None if stored_by(split, problem).is_copy else _BY_ROWS
+    store = None if stored_by(split, problem).is_copy else _finishing_store(problem, keys)
     prologue = _PREPARE_A if problem.preparation else _NO_PROLOGUE
     variants = gathers_by_lanes, problem.operands[1].widened, bool(keys.get("ping_pong"))
     tma = tma_for(problem, keys, stores_by_rows=store is not None)
@@ -94,6 +96,11 @@ def stored_by(split: Split, problem: Problem) -> Epilogue:
 def splits_for(problem: Problem) -> list[Split]:
     """Those that the target has, the best first."""
     return [each for name, each in _SPLITS.items() if _has_split(problem, name)]
+
+
+def _finishing_store(problem: Problem, keys: Pins) -> Store:
+    is_at_hand = problem.instruction.unit == "wgmma" and fits_registers(problem, keys)
+    return _FROM_REGISTERS if is_at_hand else _BY_ROWS
 
 
 def _has_split(problem: Problem, reduction: str) -> bool:

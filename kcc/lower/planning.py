@@ -80,7 +80,7 @@ def _tiling(problem: Problem, schedule: Schedule, parts: Parts) -> Tiling:
     return Tiling(
         problem,
         schedule,
-        epilogue=stored_by(parts.split, problem),
+        epilogue=parts.store.epilogue(stored_by(parts.split, problem)),
         loops_over_tiles=parts.pipeline.loops_over_tiles,
         turns=parts.pipeline.turns,
         service_warps=parts.service_warps,

@@ -49,6 +49,8 @@ class Window(NamedTuple):
     """Whether its results are stored. Lanes that share a window must agree."""
     staged: Callable[[int, Index, int], Sequence[Value]] = lambda *_: ()
     """Reads staged values: from a half, a column within the window, and a count."""
+    own: Callable[[int, int], Sequence[Value]] | None = None
+    """In place of that, if the lane holds them: from a site's offset, and a count."""
 
 
 def aligned_parameter(
@@ -112,6 +114,41 @@ class RowProgram:
 
         self._build.branch(is_wide, partial(store, _Store.whole), partial(store, _Store.masked))
 
+    def load(self, windows: Sequence[Window]) -> list[dict[Read, list[Value]]]:
+        """Each window's inputs, for `finish`. Those that do not vary by row are loaded once."""
+        (frames, is_wide), loads = (
+            self._frames(windows, ()),
+            [it for it in self._expansion.reads if it.tensor],
+        )
+
+        def source(number: int, read: Read) -> int:
+            assert read.tensor
+            return number if read.tensor.inner_axes and read.tensor.rows.size == "m" else 0
+
+        keys = list(
+            dict.fromkeys((source(at, it), it) for at in range(len(frames)) for it in loads)
+        )
+
+        def load(wide: bool) -> list[list[Value]]:
+            return [frames[at].load(read, wide) for at, read in keys]
+
+        values = (
+            self._build.branch(is_wide, partial(load, True), partial(load, False)) if keys else []
+        )
+        found = dict(zip(keys, values, strict=True))
+        return [{it: found[source(at, it), it] for it in loads} for at in range(len(frames))]
+
+    def finish(
+        self, window: Window, loaded: Mapping[Read, list[Value]], outputs: Sequence[Output]
+    ) -> Callable[[int], Value]:
+        """Store every output but the first. Other terms wait until needed, to spare registers."""
+        (frame,), _ = self._frames([window], outputs)
+        term = self._evaluator(frame, loaded, {})
+        for output, runs in list(zip(outputs, self._expansion.results, strict=True))[1:]:
+            for run in runs:
+                _Store(frame, output, run, list(map(term, run.terms)), True).masked()
+        return term
+
     def values(self, windows: Sequence[Window], given: Mapping[str, Value]) -> list[list[Value]]:
         """For each window, the lane's first value of each result. Nothing is stored."""
         firsts = [runs[0].terms[0] for runs in self._expansion.results]
@@ -146,22 +183,27 @@ class RowProgram:
         if loads:
             loaded = self._build.branch(is_wide, partial(load, True), partial(load, False))
         for frame, found in zip(frames, loaded, strict=True):
-            yield self._compute(frame, dict(zip(loads, found, strict=True)), given)
+            term = self._evaluator(frame, dict(zip(loads, found, strict=True)), given)
+            yield list(map(term, range(len(self._expansion.terms))))
 
-    def _compute(
+    def _evaluator(
         self, frame: "_Frame", loaded: Mapping[Read, list[Value]], given: Mapping[str, Value]
-    ) -> list[Value]:
-        build, lane, values = self._build, self._context.lane, list[Value]()
+    ) -> Callable[[int], Value]:
+        """It writes a term's code when first asked for it."""
+        build, lane = self._build, self._context.lane
 
         @cache
         def elements(read: Read) -> Sequence[Value]:
             if read.tensor:
                 return loaded[read]
             assert read.site
+            if frame.window.own:
+                return frame.window.own(read.site.offset, read.length)
             return frame.window.staged(read.site.half, frame.within(read.site), read.length)
 
-        for term in self._expansion.terms:
-            match term:
+        @cache
+        def value_of(number: int) -> Value:
+            match term := self._expansion.terms[number]:
                 case Element(read, index):
                     value = elements(read)[index]
                 case Constant(spelt):
@@ -171,15 +213,18 @@ class RowProgram:
                 case Site():
                     value = frame.column(term).to(F32)
                 case Call(function, arguments):
-                    value = FUNCTIONS[function].emit(*(values[each] for each in arguments))
+                    value = FUNCTIONS[function].emit(*map(value_of, arguments))
                 case Pick(bit, (first, second)):
-                    value = build.select((lane & 1 << bit).equals(0), values[first], values[second])
+                    value = build.select(
+                        (lane & 1 << bit).equals(0), value_of(first), value_of(second)
+                    )
                 case Neighbours(bit, source):
-                    value = build.value("shuffle", values[source], lane ^ 1 << bit)
+                    value = build.value("shuffle", value_of(source), lane ^ 1 << bit)
                 case Inside(site, source):
-                    value = build.select(frame.room(site) > 0, values[source], 0.0)
-            values.append(value)
-        return values
+                    value = build.select(frame.room(site) > 0, value_of(source), 0.0)
+            return value
+
+        return value_of
 
 
 def _divided(columns: Number, site: Site) -> Number:

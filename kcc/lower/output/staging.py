@@ -14,6 +14,7 @@ from kcc.ir.types import SOURCE_READ, words
 from kcc.lower.interfaces import Locate, Stores
 from kcc.lower.kernel import Context, Item, WarpTile
 from kcc.lower.layouts import CHUNK_BYTES, SharedTile, Spread
+from kcc.lower.output.encoding import encoded_words
 from kcc.lower.output.stores import GlobalStores
 from kcc.lower.plan import Staging, Tiling
 
@@ -95,6 +96,8 @@ class Stager:
         def rounded(row: int, column: int, length: int, step: tuple[int, int]) -> Value:
             row, column = row + piece.band, column + piece.across
             run = [values(row + each * step[0], column + each * step[1]) for each in range(length)]
+            if self._element_bytes == 1:
+                return encoded_words(run, self._dtype, tiling.target)[0].to(words(length))
             result = build.vector(run).to(Type(self._dtype.name, length))
             return result.view(words(length * self._element_bytes))
 

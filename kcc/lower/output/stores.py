@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from kcc.dtypes import DType
 from kcc.frontend.program.nodes import Apply, Node
 from kcc.ir import Type, Value
 from kcc.ir.tensor_copies import ROWS_PER_MESSAGE
@@ -41,6 +42,11 @@ class _Piece(NamedTuple):
     row: Value
     column: Value
     room: Value
+
+
+def _type_of(dtype: DType, length: int) -> Type:
+    """8-bit results are only moved."""
+    return Type("i8" if dtype.bits == 8 else dtype.name, length)
 
 
 def map_name(tensor: Tensor, staging: Staging, tile: SharedTile) -> str:
@@ -184,7 +190,7 @@ class GlobalStores:
         down, across = index // per_row, index % per_row * columns
         source = staged.buffer + self._tile.offset(down, across * self._staged_bytes)
         bits = self._build.value("shared.load", source, result=words(columns * self._staged_bytes))
-        values = bits.view(Type(self._epilogue.staged.name, columns))
+        values = bits.view(_type_of(self._epilogue.staged, columns))
         row, column = staged.row + down, staged.column + across
         return _Piece(staged.item, values, row, column, staged.room - across)
 
@@ -205,7 +211,7 @@ class GlobalStores:
                     return build.lift(piece.item.k.chunk)
             return piece.values
 
-        return value(self._epilogue.second_phase[0]).to(Type(self._tensor.dtype.name, type.length))
+        return value(self._epilogue.second_phase[0]).to(_type_of(self._tensor.dtype, type.length))
 
     def _address(self, tensor: Tensor, piece: _Piece) -> Value:
         return self._context.address_of(tensor, piece.row, piece.column, piece.item.group)

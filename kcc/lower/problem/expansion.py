@@ -30,6 +30,10 @@ from kcc.lower.problem.tensors import Tensor
 LANE_COLUMNS = 8
 """So that a lane stores a whole chunk of 16-bit results."""
 MAX_TERMS = 2**12
+QUAD_LANES, _QUAD_COLUMNS = (2, 4), 8
+"""As a `Site.lanes`: where the sums of a warpgroup's instruction lie."""
+_EXACT_COLUMNS = 2**24
+"""An f32 counts so far."""
 _STAGED_RUN = CHUNK_BYTES // 4
 
 
@@ -150,10 +154,20 @@ def expand(results: Sequence[Wanted], widths: Widths) -> Expansion:
         )
         return tuple(Run(first, expander.run(result.value, first, length)) for first in firsts)
 
-    found = tuple(runs(*pair) for pair in pairs)
-    terms = tuple(expander.numbers)
-    reads = dict.fromkeys(each.read for each in terms if isinstance(each, Element))
-    return Expansion(window, window // lane_columns, terms, tuple(reads), found)
+    return expander.expansion(window // lane_columns, tuple(runs(*pair) for pair in pairs))
+
+
+def expand_in_quads(results: Sequence[Wanted], widths: Widths) -> Expansion:
+    """For four lanes that take two of every 8 columns each. All results are as wide as the sums."""
+    window = max(widths.span, _QUAD_COLUMNS)
+    expander = _Expander(window)
+
+    def runs(result: Wanted) -> tuple[Run, ...]:
+        length = QUAD_LANES[0] if result.block == 1 else 1
+        firsts = (Site(it, QUAD_LANES) for it in range(0, window, max(result.block, _QUAD_COLUMNS)))
+        return tuple(Run(first, expander.run(result.value, first, length)) for first in firsts)
+
+    return expander.expansion(2 ** len(QUAD_LANES), tuple(map(runs, results)))
 
 
 class _Expander:
@@ -166,6 +180,11 @@ class _Expander:
         sites = (replace(first, offset=first.offset + each) for each in range(length))
         return tuple(self._at(value, each) for each in sites)
 
+    def expansion(self, lanes: int, results: tuple[tuple[Run, ...], ...]) -> Expansion:
+        terms = tuple(self.numbers)
+        reads = dict.fromkeys(each.read for each in terms if isinstance(each, Element))
+        return Expansion(self._window, lanes, terms, tuple(reads), results)
+
     def _add(self, term: Term) -> int:
         if len(self.numbers) > MAX_TERMS:
             raise SpecError(
@@ -176,6 +195,10 @@ class _Expander:
 
     def _expand(self, node: Node, site: Site) -> int:
         match node:
+            case Apply((Column(), Number(value=bound)), "less" | "at_least") if (
+                site.offset and self._is_edge(bound, site)
+            ):
+                return self._at(node, replace(site, offset=0))
             case Apply(arguments, function):
                 return self._add(Call(function, tuple(self._at(it, site) for it in arguments)))
             case Split((whole,), run, side):
@@ -187,7 +210,11 @@ class _Expander:
                 side = bool(site.offset & run) if run else site.half
                 return self._at(sides[side], _before_join(site, run))
             case Reduce(run=run):
-                return self._block(node, replace(site, offset=site.offset // run * run), run)
+                strides = [1 << bit for bit in range(bit_count(run))]
+                if node.function == "max":  # Its order does not matter, and shuffles are slow.
+                    strides.sort(key=site.lanes.__contains__)
+                first = replace(site, offset=site.offset // run * run)
+                return self._block(node, first, tuple(strides))
             case Load(tensor=tensor):
                 return self._element(tensor, site)
             case Staged():
@@ -199,17 +226,22 @@ class _Expander:
         assert isinstance(node, Given), node
         return self._add(node)
 
-    def _expand_block(self, node: Reduce, first: Site, length: int) -> int:
-        """Over the `length` columns that start at `first`, or would if no lane added to it."""
-        if length == 1:
+    def _is_edge(self, column: float, site: Site) -> bool:
+        """Whether a window starts there, so that all of each window lies on one side."""
+        is_exact = 0 <= column <= _EXACT_COLUMNS and not site.half
+        return is_exact and column % (self._window / 2**site.by_runs) == 0
+
+    def _expand_block(self, node: Reduce, first: Site, strides: tuple[int, ...]) -> int:
+        """Over the columns that the strides reach from `first`, as if no lane added to it."""
+        if not strides:
             term = self._at(node.arguments[0], first)
             return self._add(Inside(first, term)) if node.is_ragged else term
-        half = length // 2
-        own = self._block(node, first, half)
+        earlier, half = strides[:-1], strides[-1]
+        own = self._block(node, first, earlier)
         if half in first.lanes:
             other = self._add(Neighbours(first.lanes.index(half), own))
         else:
-            other = self._block(node, replace(first, offset=first.offset + half), half)
+            other = self._block(node, replace(first, offset=first.offset + half), earlier)
         return self._add(Call(node.function, (own, other)))
 
     def _element(self, tensor: Tensor | None, site: Site) -> int:
