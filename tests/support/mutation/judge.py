@@ -31,7 +31,7 @@ def _cases(artifact):
     # With four tiles, a kernel also ends in its second buffer of sums.
     # And only if K is short does one span of scales start straight after another.
     (m, n, _), (_, _, k) = first.shape, cases["smallest"].shape
-    short = replace(first, shape=(m + m // 2, n, k), tiles_each=4)
+    short = replace(first, shape=(m + m // 2, n, k), tiles_each=4, offsets=None)
     likely = [short] * steals_tiles(artifact, artifact.manifest.kernels[0].symbol)
     return list(dict.fromkeys([first, *likely, cases["K wraps the ring"], *cases.values(), short]))
 
