@@ -170,7 +170,7 @@ class Shadow:
             visits.catch_up()
 
     def only_write(self, cells: slice) -> int | None:
-        """The stamp of the last write to all these cells, if they share one. 0 if there was none."""
+        """The stamp of these cells' last write, if they share one. 0 if there was none."""
         writes = self._writes[cells]
         is_shared = self.has_one_writer_for_each_cell and all_set(writes == writes[0])
         return writes.item(0) if is_shared else None

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kcc
-from kcc.verification.evaluation import evaluate
+from kcc.verification.evaluation import evaluate, remembering
 from kcc.verification.inputs import Input
 from kcc.verification.intervals import Interval, exactly
 from kcc.verification.program import parse, program_of
@@ -193,3 +193,20 @@ def test_what_a_program_asks_of_n_and_of_a_tile(text, multiple, stretches):
 def test_bad_text_in_an_artifact_is_a_clear_error(text, message):
     with pytest.raises(kcc.Error, match=message):
         program_of({"epilogue": {"program": text}})
+
+
+@pytest.mark.parametrize("width", [0, 1])
+def test_a_source_that_is_remembered_gives_each_column_once(width):
+    asked = []
+
+    def source(columns):
+        asked.extend(columns.tolist())
+        low = exactly([columns, -columns])
+        return Interval(low.low, low.low + width) if width else low
+
+    remembered = remembering(source)
+    for columns in [4, 5], [0, 1, 9], [1, 2, 5, 9], [0, 4]:
+        found, low = remembered(np.array(columns)), np.array([columns, np.negative(columns)])
+        np.testing.assert_array_equal(found, [low, low + width])
+        assert found.is_exact == (not width)
+    assert asked == [4, 5, 0, 1, 9, 2]

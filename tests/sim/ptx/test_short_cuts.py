@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from kcc.errors import HazardError
-from kcc.sim import LazyArray, driver
+from kcc.sim import LazyArray, Tiled, driver
+from kcc.sim.ptx.lanewise import Lanewise
 from kcc.sim.shadow import Shadow
 from kcc.verification import Case, run_cases
 from tests.support.artifacts import build
@@ -96,6 +97,95 @@ def test_hoisting_keeps_every_dependence_and_every_doubt(monkeypatch):
     assert {type(each) for each in quick} == {list, str}
     take_the_long_way(monkeypatch)
     assert [verdict(arithmetic_among_accesses(seed)) for seed in range(60)] == quick
+
+
+def doubtful_arithmetic(seed):
+    """Registers are undefined in some lanes. Some lanes skip a stretch, and one stores."""
+    draw, registers = random.Random(seed), [f"%r{each}" for each in range(6)]
+    lines = ["and.b32 %r8, %t, 1; setp.eq.u32 %p0, %r8, 0; setp.lt.u32 %p1, %t, 16;"]
+    guards = "", "", "@%p0", "@!%p0", "@%p1"
+    lines += [f"{draw.choice(guards)} mov.u32 {each}, %t;" for each in registers]
+    lines.append(f"{draw.choice(['@%p1', '@%p0', '@%lane0'])} bra END;")
+    forms = [
+        *["add.s32 {0}, {1}, {2};", "mov.b32 {0}, 7;", "selp.b32 {0}, {1}, {2}, %p0;"] * 3,
+        "not.pred %p0, %p0;",
+    ]
+    lines += [form.format(*draw.choices(registers, k=3)) for form in draw.choices(forms, k=6)]
+    lines.append(f"END: setp.eq.u32 %p2, %t, {draw.randrange(32)};")
+    return "\n".join([*lines, f"@%p2 st.global.u32 [%out], {draw.choice(registers)};"])
+
+
+def test_a_stretch_passes_doubts_on_as_its_statements_would(monkeypatch):
+    """A register has one origin for all its lanes, so the line that is blamed may differ."""
+
+    def verdicts():
+        found = (verdict(doubtful_arithmetic(seed)) for seed in range(300))
+        return [each.splitlines()[0] if isinstance(each, str) else each for each in found]
+
+    quick = verdicts()
+    assert {type(each) for each in quick} == {list, str}
+    take_the_long_way(monkeypatch)
+    assert verdicts() == quick
+
+
+def test_undefined_data_does_not_break_up_a_stretch(monkeypatch):
+    monkeypatch.delattr(Lanewise, "__call__")
+    assert "uninitialised" in verdict("add.s32 %r0, %r1, 1; st.global.u32 [%out], %r0;")
+
+
+def short_product(rows, stored_rows, seed, **edits):
+    """Only so many rows of A are loaded, and only so many of the product are stored."""
+    (out, a, b), expected = PRODUCT.setup()
+    expect = f"@%t0 mbarrier.arrive.expect_tx.shared.b64 _, [%s+4096], {32 * rows + 256};"
+    body = PRODUCT.edited(expect=expect, **edits).body
+    row = "shr.u32 %r1, %lane, 2; mad.lo.u32 %r1, %warp, 16, %r1;"
+    for place, down in ("[%rd2]", 0), ("[%rd2+256]", 8):
+        store = f"st.global.v2.b32 {place}"
+        body = body.replace(
+            store, f"{row} setp.lt.s32 %p1, %r1, {stored_rows - down}; @%p1 {store}"
+        )
+    try:
+        run(body, out, Tiled(a.array, (rows, 16), 32), b, threads=128, seed=seed)
+    except HazardError as error:
+        return str(error)
+    return np.array_equal(out[:stored_rows], expected[:stored_rows])
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("rows", [8, 16, 40])
+def test_rows_beyond_a_short_box_spoil_just_their_own_sums(monkeypatch, rows, seed):
+    monkeypatch.delattr("kcc.sim.ptx.matrices.read")  # Nor do they need the long way.
+    assert short_product(rows, rows, seed) is True
+    assert "uninitialised data reaches a global store" in short_product(rows, rows + 1, seed)
+
+
+def test_rows_beyond_a_short_box_still_race(monkeypatch):
+    store = "@%t0 st.shared.v4.u32 [%s+2032], {1, 1, 1, 1};"
+    fill = "@!%warp0 bra GO; mad.lo.u32 %r1, %t, 16, %s; st.shared.v4.u32 [%r1+1536], {1, 1, 1, 1};"
+    edits = (
+        {"commit": f"{store} wgmma.commit_group.sync.aligned;"},
+        {"fence": f"{fill} GO: wgmma.fence.sync.aligned;"},
+    )
+
+    def verdicts():
+        return [short_product(48, 48, seed, **each) for each in edits for seed in range(6)]
+
+    quick = verdicts()
+    assert all("may come before" in each or "no proxy fence" in each for each in quick)
+    take_the_long_way(monkeypatch)
+    assert verdicts() == quick
+
+
+@pytest.mark.parametrize(
+    ("stored", "is_defined"),
+    [("%r9, %r9, %r9, %r9", False), ("%r9, 1, %r9, %r9", True), ("1, %r9, 1, 1", False)],
+)
+def test_a_chunk_is_undefined_in_just_the_words_that_were(stored, is_defined):
+    body = f"""
+    mad.lo.u32 %r1, %t, 16, %s; st.shared.v4.u32 [%r1], {{{stored}}};
+    ld.shared.u32 %r0, [%r1+4]; st.global.u32 [%out], %r0;
+    """
+    assert (verdict(body) == [1] * 32) if is_defined else "uninitialised" in verdict(body)
 
 
 def test_a_use_of_an_accumulator_is_not_hoisted_above_the_fence_that_it_follows():
