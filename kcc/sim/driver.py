@@ -71,7 +71,7 @@ class SimulatedDriver:
     `units` is the device's number of SMs or compute units. `sample` maps the number of clusters in
     a grid to the indices of those to run. `seed` picks the order in which warps take turns, and
     in which clusters are cancelled. A cluster may cancel `takeovers` others even if the device has
-    room for them all.
+    room for them all. With `skips_repeats`, see `kcc.sim.ptx.repeats`.
     """
 
     def __init__(
@@ -82,6 +82,7 @@ class SimulatedDriver:
         sample: Callable[[int], Iterable[int]] | None = None,
         seed: int = 0,
         takeovers: int = 0,
+        skips_repeats: bool = False,
     ) -> None:
         if target not in _TARGETS:
             raise LaunchError(f"the simulator runs {', '.join(_TARGETS)}, not {target}")
@@ -93,6 +94,7 @@ class SimulatedDriver:
         self._sample = sample or range
         self._seed = seed
         self._takeovers = takeovers
+        self._skips_repeats = skips_repeats
         self._addresses = AddressSpace()
         self._allocated = threading.local()
         self._prepares_operands = False
@@ -254,6 +256,7 @@ class _Function:
             min(_BASE_TRIPS + elements // _ELEMENTS_FOR_A_TRIP, _MAX_TRIPS),
             [0] * len(listing.statements),
             pending,
+            skips_repeats=driver._skips_repeats,
         )
         with np.errstate(all="ignore"):  # a GPU overflows in silence
             for x, y, z in pending.start_each():

@@ -197,6 +197,19 @@ class GlobalMemory:
             data[part.rows] = part.region.read(part, width_bytes)
         return data
 
+    def holds_constant(self, addresses: Integers, data: Bytes) -> bool:
+        """Whether these rows lie there, in tensors that cannot change. It is no access."""
+        width_bytes, found = data.shape[1], np.zeros(addresses.size, np.bool_)
+        for region in self._constant:
+            offsets = addresses - region.address
+            inside, packed = region.find(offsets, width_bytes)
+            if (rows := np.flatnonzero(inside)).size:
+                part = _Part(region, rows, offsets[rows], packed[rows])
+                if region.read(part, width_bytes).tobytes() != data[rows].tobytes():
+                    return False
+            found |= inside
+        return all_set(found)
+
     def store(self, addresses: Integers, data: Bytes, access: Access) -> None:
         for region, chosen, offsets, _ in self._resolve("write", addresses, data.shape[1], access):
             windows, rows = region.windows[data.shape[1]], data[chosen]

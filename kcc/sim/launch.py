@@ -56,6 +56,8 @@ class Launch:
     pending: Pending
     bank_conflicts: Counter[int] = field(default_factory=Counter)
     """By line."""
+    skips_repeats: bool = False
+    """Whether a workgroup may be spared, if one that was given just the same has already run."""
 
     def interleave(self, warps: Iterable[Iterator[Pause]]) -> None:
         """Run a cluster's warps to their ends."""

@@ -33,7 +33,7 @@ from kcc.verification.indices import Indices, Integers, Rows, make_rows
 from kcc.verification.inputs import Input, draw_inputs
 from kcc.verification.intervals import Array, Interval, exactly
 from kcc.verification.matrices import Draw, Operand, Panels, SmallIntegers, make_operand
-from kcc.verification.preparation import TERMS, Prepared, draw_prepared, is_prepared
+from kcc.verification.preparation import TERMS, Prepared, draw_prepared, draw_shared, is_prepared
 from kcc.verification.program import Program, program_of
 from kcc.verification.results import Result, results_of
 
@@ -219,7 +219,7 @@ def make_operands(
     a: Operand | Prepared
     weights: Draw
     if is_prepared(spec["a"]):
-        a = draw_prepared(spec, a_shape, random)
+        a = draw_shared(spec, a_shape) if in_panels else draw_prepared(spec, a_shape, random)
         weights = sparse_weights(spec["b"], k, sums.exponents[1], random)
     else:
         draw, weights = full_range_draws(spec) if full_range else sums.draws(spec, k, random)

@@ -23,6 +23,8 @@ TERMS = 16
 """The values in a row of B that are not zero, on average."""
 _DENSITIES = 1 / 4, 1, 1 / 12
 _ROWS_AT_ONCE = 256
+_SHARED_ROWS = 48
+"""A multiple of the periods with which rows differ."""
 _WEIGHT_ROWS_AT_ONCE = 8
 """So few rows of a sparse B are zero in nearly all of K, which is then left out."""
 _ROUNDING = 2.0**-24
@@ -127,6 +129,17 @@ def draw_prepared(spec: Spec, shape: tuple[int, ...], random: np.random.Generato
     """Once normalised, if they are, the values have a deviation of about 1."""
     rows = _draw_rows(spec, (prod(shape[:-1]), shape[-1]), random)
     return replace(rows, values=rows.values.reshape(shape))
+
+
+def draw_shared(spec: Spec, shape: tuple[int, ...]) -> Prepared:
+    """Likewise, but a row is the same whatever M is. Then it need be simulated only once."""
+    count, k = prod(shape[:-1]), shape[-1]
+    parts = [
+        _draw_rows(spec, (_SHARED_ROWS, k), np.random.default_rng((k, first)))
+        for first in range(0, count, _SHARED_ROWS)
+    ]
+    values = np.concatenate([each.values for each in parts])[:count]
+    return replace(parts[0], values=values.reshape(shape))
 
 
 def _draw_rows(spec: Spec, shape: tuple[int, int], random: np.random.Generator) -> Prepared:

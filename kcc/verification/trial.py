@@ -160,7 +160,11 @@ class Trial:
         if sample and tiling.batch:
             self._launch(route, idle := SimulatedDriver(target, units=units, sample=lambda _: ()))
             sample.matmul_clusters = idle.launches[route.matmul].clusters
-        driver = SimulatedDriver(target, units=units, sample=sample, takeovers=takeovers)
+        # Only then do cases share their A, so that the kernel that prepares it repeats itself.
+        repeats = route.matmul > 0 and isinstance(self._operands.b, Panels)
+        driver = SimulatedDriver(
+            target, units=units, sample=sample, takeovers=takeovers, skips_repeats=repeats
+        )
         self._launch(route, driver)
         matmul, size = driver.launches[route.matmul], tiling.cluster_size
         if sample is None or matmul.clusters_run == matmul.clusters:

@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from kcc.sim.ptx.program import Program
 from kcc.verification import Case, Indices, choose_cases, quantising, run_cases
+from kcc.verification.intervals import Interval
 from kcc.verification.operands import make_operands
+from kcc.verification.preparation import bounded_product
 from tests.support.artifacts import build, mislabelled
 from tests.support.specs import changed, small
 
@@ -116,3 +119,26 @@ def test_rows_whose_packed_scales_share_a_word_do_not_race():
     spec = changed(small("gfx950", "mxfp4", tile=[32, 64, 256]), a={"source": "bf16"})
     artifact = build(changed(spec, shape={"k": 256}))
     assert run_cases(artifact, [Case((17, 8, 256))]).failures == []
+
+
+def test_a_sparse_b_has_the_bounds_that_each_of_its_rows_has_alone():
+    random = np.random.default_rng(0)
+    low = random.standard_normal((5, 1024), np.float32)
+    b = (random.integers(-3, 4, (21, 1024)) * (random.random((21, 1024)) < 0.01)).astype("f4")
+    a = Interval(low, low + np.float32(2**-10))
+    found, error = bounded_product(a, b, "bf16")
+    np.testing.assert_allclose(found, (a.low.astype("f8") + a.high) / 2 @ b.T)
+    for row, weights in enumerate(b):
+        used = weights != 0
+        alone = bounded_product(a.part(np.s_[:, used]), weights[None, used], "bf16")[1]
+        np.testing.assert_allclose(error[:, row], alone[:, 0])
+
+
+def test_the_cases_of_a_large_layer_prepare_a_row_once(monkeypatch):
+    monkeypatch.setattr("kcc.verification.trial._MOST_WHOLE_VALUES", 0)
+    artifact, launches, run = build(changed(small("sm_90a"), a=NORM)), [], Program._run_cluster
+    monkeypatch.setattr(Program, "_run_cluster", lambda *it: (launches.append(it[2]), run(*it)))
+    assert run_cases(artifact, [Case((50, 8, 4096))]).ok
+    launches.clear()
+    assert run_cases(artifact, [Case((40, 8, 4096))]).ok
+    assert len({each.configuration for each in launches}) == 1  # That of the matmul.

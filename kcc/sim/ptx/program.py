@@ -5,7 +5,7 @@ Where a warp diverges, each side runs in turn up to the branch's immediate post-
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from kcc.errors import LaunchError
@@ -27,6 +27,7 @@ from kcc.sim.ptx.decoding import DecodeError, Execute, Operands, RegisterFile, S
 from kcc.sim.ptx.hoisting import hoisted
 from kcc.sim.ptx.knowledge import ALL
 from kcc.sim.ptx.lanewise import Stretch, stretches
+from kcc.sim.ptx.repeats import Repeats
 from kcc.sim.ptx.syntax import Entry, Instruction, Variable, parse
 from kcc.sim.ptx.warp import (
     EVERY_LANE,
@@ -141,6 +142,12 @@ class Program:
     def run(self, launch: Launch, workgroups: Sequence[tuple[int, int, int]]) -> None:
         if not self._steps:
             return
+        if launch.skips_repeats:
+            self._repeats.run(launch, workgroups[0], partial(self._run_cluster, workgroups))
+        else:
+            self._run_cluster(workgroups, launch)
+
+    def _run_cluster(self, workgroups: Sequence[tuple[int, int, int]], launch: Launch) -> None:
         configuration = launch.configuration
         firsts = range(0, configuration.threads, WARP_SIZE)
         timelines = self._timelines_per_warp * len(firsts) + _TIMELINES_PER_WORKGROUP
@@ -230,6 +237,10 @@ class Program:
         threads = configuration.threads * math.prod(given.get("minnctapersm", ()))
         most = min(self._architecture.registers_per_unit // threads, *given.get("maxnreg", [256]))
         return most - most % _REGISTER_GRANULE
+
+    @cached_property
+    def _repeats(self) -> Repeats:
+        return Repeats(self._entry)
 
     @cached_property
     def _timelines_per_warp(self) -> int:
