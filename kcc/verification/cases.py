@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import accumulate
 from math import lcm, prod
 
 from kcc.dtypes import DTYPES
@@ -34,6 +35,8 @@ _TRIP_EFFORT, _STORE_EFFORT, _OFFSET_EFFORT = 2**19, 2**9, 2**17
 _MANY_CHUNKS = 4
 _LONG_ROW = 11 * 2**10
 """More values than the kernel that prepares A takes in one trip of its loop."""
+_BOX_ROWS, _BAND_ROWS = 8, 64
+"""On Hopper, an operand's last box is a multiple of the first, and a wgmma has the second."""
 
 
 class Layout(StrEnum):
@@ -65,6 +68,7 @@ class Case:
     rounds: bool = False
     """Whether the sums are too long for `out`, which tests how they are rounded."""
     most_effort: int = GIVEN_EFFORT
+    """With 0, only the last cluster is simulated."""
     indices: Indices = Indices.STRAY
     """For a spec that gathers or scatters."""
     global_scale: bool = True
@@ -84,6 +88,8 @@ class Case:
     """Whether each tensor of a batch that may be is a view of [rows, batch, columns]."""
     scales_by_rows: bool = False
     """Whether scales lie as with `GAPS`, even if the layout is `MISALIGNED`."""
+    columns: int = 0
+    """If not 0, it is enough to simulate so many columns of tiles, and the last."""
 
 
 @dataclass(frozen=True)
@@ -133,12 +139,17 @@ class Tiling:
         return sum(self.spans_by_group(case))
 
     def spans_by_group(self, case: Case) -> list[int]:
-        (m, n, _), (height, width, _) = case.shape, self.span
+        return [-(-len(rows) // self.span[0]) * self.columns(case) for rows in self.rows(case)]
+
+    def columns(self, case: Case) -> int:
+        return -(-case.shape[1] // self.span[1])
+
+    def rows(self, case: Case) -> list[range]:
+        """Those of each group."""
+        m = case.shape[0]
         if self.batch:
-            groups = batch_spans(case.counts, self.batch, m)
-        else:
-            groups = group_spans(case.offsets or uneven_offsets(self.groups or 1, m), m)
-        return [-(-len(rows) // height) * -(-n // width) for rows in groups]
+            return batch_spans(case.counts, self.batch, m)
+        return group_spans(case.offsets or uneven_offsets(self.groups or 1, m), m)
 
     def chunks(self, shape: Shape) -> int:
         """Those that have clusters of their own."""
@@ -152,7 +163,7 @@ class Tiling:
 
     def effort(self, case: Case) -> int:
         """The grid has spare workgroups for each group, which only search the offsets or counts."""
-        spare = min(self.groups, case.shape[0]) * -(-case.shape[1] // self.span[1])
+        spare = min(self.groups, case.shape[0]) * self.columns(case)
         if case.counts:
             spare += self.spans(replace(case, counts=None)) - self.spans(case)
         effort = self.spans(case) * self.span_effort(case.shape)
@@ -239,7 +250,22 @@ def _cases_for(manifest: Manifest, route: int, tiling: Tiling, with_order: bool)
         depth = LONG_INTEGER_SUM if sums_integers(spec) else ragged[2]
         every = case("every value", (m, n, depth), gaps, backwards, Routing.LAST)
         yield replace(every, full_range=True)
-    if tiling.exceeds(whole):
+    is_hopper, is_large = manifest.target == "sm_90a", tiling.exceeds(whole)
+    if is_hopper and (count := tiling.groups or tiling.batch):
+        for heights in _band_edges(tiling.tile[0], count):
+            rows = max(heights) if tiling.batch else sum(heights)
+            bands = case("empty bands", (rows, n, deep), gaps, backwards, Routing.LAST)
+            yield _with_groups(replace(bands, columns=1), tiling, heights)
+    if is_hopper and m > 2 * _BOX_ROWS:
+        effort = 0 if is_large else CHOSEN_EFFORT  # The last cluster has both edges.
+        if prod(tiling.cluster) > 1:
+            short = m - _BOX_ROWS - 3, n - max(chunk, _BOX_ROWS), deep
+            shares = case("a short last share", short, gaps, backwards, Routing.LAST)
+            yield replace(shares, most_effort=effort, columns=int(not is_large))
+        if is_large and not tiling.groups:
+            sliver = case("a sliver", (3, chunk, 1), gaps, backwards, Routing.LAST)
+            yield replace(sliver, most_effort=effort)
+    if is_large:
         # The spec holds the sizes large, so these will be sampled: no tile may be a mere sliver.
         edges, tiles = (2 * m - 3, 2 * n - 5, ragged[2]), (2 * m, 2 * n, deep)
         yield case("ragged edges", edges, misaligned, stray, Routing.SHORT)
@@ -252,14 +278,25 @@ def _cases_for(manifest: Manifest, route: int, tiling: Tiling, with_order: bool)
     if tiling.chunks((m, n, deep)) > _MANY_CHUNKS:
         # Chunks make up the number of tiles, and three of them still take the ring round once.
         several = m + 1, n + chunk, (stages // 3 + 1) * deep
+
+    def narrowed(case: Case, wanted: Shape) -> Case:
+        """If the spec holds N wide, `whole` runs every column, and the rest need not repeat that.
+
+        AMD's cards deal tiles to their dies, so there a cluster's number does not tell its column.
+        """
+        columns = 1 if case.tiles_each > 1 else -(-wanted[1] // n)  # Those stride over others.
+        is_wide = tiling.columns(case) > 2 * (-(-wanted[1] // n) + 1)
+        is_plain = manifest.target.startswith("sm_") and not (tiling.groups or tiling.batch)
+        return replace(case, columns=columns) if is_wide and is_plain else case
+
     yield whole
     # One plane of a batch is enough, and then no sample leaves out an edge.
     edge_routing = Routing.LAST if tiling.batch else Routing.RAGGED
-    yield case("ragged edges", ragged, misaligned, stray, edge_routing)
-    yield case("K wraps the ring", around, gaps, crowded, Routing.LAST)
+    yield narrowed(case("ragged edges", ragged, misaligned, stray, edge_routing), ragged)
+    yield narrowed(case("K wraps the ring", around, gaps, crowded, Routing.LAST), around)
     # Blackwell's ring of sums has two stages, so only a third tile waits for one to be freed.
-    yield case("several tiles", several, gaps, stray, Routing.SHORT, 3)
-    yield case("smallest", (1, 1, 1), contiguous, backwards, Routing.RAGGED)
+    yield narrowed(case("several tiles", several, gaps, stray, Routing.SHORT, 3), several)
+    yield narrowed(case("smallest", (1, 1, 1), contiguous, backwards, Routing.RAGGED), (1, 1, 1))
     if tiling.groups or tiling.batch:
         yield case("no group has rows", (3, 1, 1), gaps, backwards, Routing.NONE)
     if has_residual:
@@ -272,6 +309,25 @@ def _cases_for(manifest: Manifest, route: int, tiling: Tiling, with_order: bool)
     elif with_order:
         tall = 18 * m + 1, n + chunk, 1
         yield case("order of tiles", tall, contiguous, crowded, Routing.RAGGED, 3)
+
+
+def _band_edges(tile_m: int, groups: int) -> list[list[int]]:
+    """The heights of the groups in each of some calls, for a kernel that skips empty bands.
+
+    A group that has one row in a band must not skip it. One that just lacks the last band uses
+    all the sums of the loop that skips.
+    """
+    edges = range(_BAND_ROWS, tile_m, _BAND_ROWS)
+    heights = [*edges[-1:], *(edge + 1 for edge in edges)]
+    return [heights[first : first + groups] for first in range(0, len(heights), groups)]
+
+
+def _with_groups(case: Case, tiling: Tiling, heights: list[int]) -> Case:
+    """The first groups have these heights, as far as M allows, and the rest are empty."""
+    heights = heights + [0] * ((tiling.groups or tiling.batch) - len(heights))
+    if tiling.batch:
+        return replace(case, counts=tuple(heights))
+    return replace(case, offsets=tuple(accumulate(heights)))
 
 
 def in_whole_words(manifest: Manifest, case: Case) -> Case:

@@ -18,6 +18,10 @@ _ROW_EFFORT = 2**23
 """To prepare one row of A, or to finish its split, in the units of `Tiling.effort`."""
 
 
+class AstrayError(Exception):
+    """The clusters that were chosen for a case's `columns` did not write them all."""
+
+
 @dataclass
 class Sample:
     """As `SimulatedDriver`'s `sample`. Launches before and after the matmul run whole.
@@ -36,11 +40,14 @@ class Sample:
     tiles: int = 0
     """How many the matmul must at least have finished."""
     launches: int = 0
+    by_columns: bool = False
+    """Whether its clusters were chosen for the case's `columns`."""
 
     @property
     def is_needed(self) -> bool:
         case, tiling = self.case, self.tiling
-        return tiling.effort(case) + tiling.batch * self._plane_effort > case.most_effort
+        effort = tiling.effort(case) + tiling.batch * self._plane_effort
+        return effort > case.most_effort or 0 < case.columns < tiling.columns(case) - 1
 
     def __call__(self, clusters: int) -> Iterable[int]:
         self.launches += 1
@@ -83,9 +90,28 @@ class Sample:
         others = random.Random(str(shape)).sample(range(busy), min(wanted, busy))
         edges = (busy - 1, (busy // _DIES * _DIES - 1) % busy, 0) if busy else ()
         chosen = list(dict.fromkeys([*edges, *others]))[: max(wanted, len(set(edges[:2])))]
+        chosen = chosen if self.case.most_effort else chosen[:1]
+        if self.case.columns and not self.takeovers:
+            needed = sorted({tile % teams for tile in self._tiles_of_columns()})
+            has_groups = self.tiling.groups or self.tiling.batch  # Chance might leave one out.
+            self.by_columns = bool(has_groups) or len(needed) <= len(chosen)
+            chosen = needed if self.by_columns else chosen
         self.tiles = len(chosen)
-        chosen += range(busy, teams)[:1]
-        return teams, chosen
+        return teams, [*chosen, *range(busy, teams)[:1]]
+
+    def _tiles_of_columns(self) -> Iterator[int]:
+        """Their numbers, if tiles go down each column in turn. `finished` checks that."""
+        first, across = 0, self.tiling.columns(self.case)
+        for count in self.tiling.spans_by_group(self.case):
+            tiles, down = range(first, first := first + count), count // across
+            yield from (*tiles[: self.case.columns * down], *tiles[count - down :])
+
+    def _corners_of_columns(self) -> set[tuple[int, int]]:
+        """Of the clusters' tiles: each one's first position, and its number along N."""
+        tiling, columns = self.tiling, range(self.tiling.columns(self.case))
+        rows = (row for group in tiling.rows(self.case) for row in group[:: tiling.span[0]])
+        wanted = [*columns[: self.case.columns], columns[-1]]
+        return {(row, each * tiling.cluster[1]) for row in rows for each in wanted}
 
     def finished(
         self, operands: Operands, judge: Judge, written: Array
@@ -97,7 +123,7 @@ class Sample:
         """
         reduces, tile_n = self.route.matmul + 1 < len(self.route.launches), self.tiling.tile[1]
         windows: list[Window] = []
-        seen = hidden = 0
+        seen, hidden = set(), 0
         for positions, tile in self._written_tiles(operands, written):
             parts = [
                 Window(result, positions, columns)
@@ -107,9 +133,12 @@ class Sample:
             if reduces and all(map(judge.is_from_nan, parts)):
                 hidden += not any(map(judge.passes_nan_on, parts))
             else:
-                windows, seen = windows + parts, seen + 1
-        shortfall = f"the sample should have written {self.tiles} tiles, not {seen}"
-        return windows, [shortfall] * (seen + hidden < self.tiles)
+                windows += parts
+                seen.add((positions.start, tile))
+        if self.by_columns and not self._corners_of_columns() <= seen:
+            raise AstrayError
+        shortfall = f"the sample should have written {self.tiles} tiles, not {len(seen)}"
+        return windows, [shortfall] * (len(seen) + hidden < self.tiles)
 
     def _written_tiles(self, operands: Operands, written: Array) -> Iterator[tuple[slice, int]]:
         """The positions of each, and its number along N."""

@@ -7,7 +7,10 @@ import pytest
 
 from kcc.manifest import Requirement
 from kcc.runtime.op import Op
+from kcc.sim.ptx import tma
 from kcc.verification import Case, Layout, choose_cases, run_cases, verify
+from kcc.verification.cases import Tiling
+from kcc.verification.sampling import Sample
 from tests.support.artifacts import build
 from tests.support.specs import dense, formatted
 
@@ -70,7 +73,8 @@ def test_a_large_spec_is_sampled_and_says_so(monkeypatch, target, tile):
     monkeypatch.setattr("kcc.verification.cases.CHOSEN_EFFORT", 2**25)
     report = verify(build(dense(target, shape={"n": 4100, "k": 512}, tile=tile)))
     assert report.failures == []
-    assert "In 2 of the cases, only a sample of the workgroups ran" in report.evidence
+    count = 3 if target == "sm_90a" else 2
+    assert f"In {count} of the cases, only a sample of the workgroups ran" in report.evidence
     for case in report.to_json()["cases"]:
         assert 0 < case["sample"]["workgroups"] < case["sample"]["of"] / 10
 
@@ -102,3 +106,58 @@ def test_the_rules_of_fp8_by_fp4_on_blackwell_are_kept_to():
     artifact = build(formatted("sm_100a", "a8w4_ptpc", tile=[128, 32, 128], cluster=[1, 1]))
     assert {k % 128 for _, _, k in shapes(artifact).values()} == {0}
     assert run_cases(artifact, [Case((3, 5, 384), layout=Layout.GAPS)]).failures == []
+
+
+def wide_layer():
+    return build(dense("sm_90a", shape={"n": 16 * 20 - 8, "k": 64}, **SMALL))
+
+
+def test_only_one_case_runs_every_column_of_a_wide_layer():
+    report = verify(wide_layer())
+    assert report.failures == []
+    assert {each.case.purpose: each.sample for each in report.outcomes} == {
+        "whole tiles, rounded": None,
+        "ragged edges": (2 * 3, 2 * 20),
+        "K wraps the ring": (2, 20),
+        "several tiles": (2 * 3, 20),
+        "smallest": (2, 20),
+        "order of tiles": None,
+    }
+
+
+def test_a_sample_that_misses_an_edge_is_not_trusted(monkeypatch):
+    monkeypatch.setattr(Sample, "_tiles_of_columns", lambda self: range(6))
+    (case,) = (it for it in choose_cases(wide_layer().manifest) if it.purpose == "ragged edges")
+    (outcome,) = run_cases(wide_layer(), [case]).outcomes
+    assert outcome.ok and outcome.sample is None and outcome.case == case
+
+
+@pytest.mark.parametrize("shape", [{}, {"n": 4096 - 24, "k": 64}], ids=["open", "sampled"])
+def test_each_share_of_a_box_is_tried_short_beside_a_whole_one_and_outside(monkeypatch, shape):
+    monkeypatch.setattr("kcc.verification.cases.CHOSEN_EFFORT", 2**25)
+    artifact = build(dense("sm_90a", shape=shape, tile=[64, 64, 64], cluster=[1, 2], stages=2))
+    loads, find = set(), tma._box
+
+    def spy(warp, lane, tensor, *, store):
+        box = find(warp, lane, tensor, store=store)
+        if not store and box.view.extents[1] == case.shape[0] != case.shape[1]:
+            loads.add((warp.workgroup.rank, box.shape[0] < 32))
+        return box
+
+    monkeypatch.setattr(tma, "_box", spy)
+    found = []
+    for case in choose_cases(artifact.manifest):
+        loads.clear()
+        assert run_cases(artifact, [case]).failures == []
+        found.append(set(loads))
+    assert {(0, False), (1, True)} in found  # The second share is short.
+    assert any((0, True) in each for each in found)  # The first is, so the second lies outside.
+
+
+@pytest.mark.parametrize("groups", [{"groups": 2}, {"groups": 8, "n": 512}, {"batch": 4}], ids=str)
+def test_groups_end_on_each_side_of_a_band_that_may_be_skipped(groups):
+    artifact = build(dense("sm_90a", shape=groups, tile=[256, 32, 32], cluster=[1, 1], stages=2))
+    cases = [each for each in choose_cases(artifact.manifest) if each.purpose == "empty bands"]
+    tiling = Tiling.of(artifact.manifest, artifact.manifest.routes[0])
+    assert {len(rows) for it in cases for rows in tiling.rows(it)} - {0} == {65, 129, 192, 193}
+    assert run_cases(artifact, cases).failures == []
