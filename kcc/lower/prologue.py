@@ -97,7 +97,7 @@ class _Writer:
 
     def kernel(self, expansion: Expansion, symbol: str) -> Kernel:
         context, build, preparation = self._context, self._build, self._preparation
-        context.start_after_previous_kernel()
+        context.start_between_kernels()
         given = {LENGTH.name: self._length.to(F32)}
         if indexed := preparation.source.rows.indexed:
             exists = RowMap(context, indexed).row(context.workgroup).exists

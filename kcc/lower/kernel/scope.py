@@ -21,3 +21,10 @@ class Scope:
             self.build.emit("grid.wait_for_previous")
             if allow_next:
                 self.build.emit("grid.allow_next")
+
+    def start_between_kernels(self) -> None:
+        """For a short kernel before a matmul. It lets that one start at once, and so fetch weights
+        as soon as a unit has room. The matmul's own wait covers the kernels before this one too."""
+        if self.target.dependent_launch:
+            self.build.emit("grid.allow_next")
+        self.start_after_previous_kernel(allow_next=False)
