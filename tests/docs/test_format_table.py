@@ -10,6 +10,7 @@ from kcc.lower.problem import state_problem
 from kcc.targets import TARGETS
 from tests.support.card_cases import CARD_CASES
 from tests.support.paths import ROOT
+from tests.support.retargeted import RETARGETED
 from tests.support.specs import FORMATS, formatted
 
 TABLE = re.compile(r"(<!-- formats.*?-->\n).*?(<!-- end -->)", re.DOTALL)
@@ -47,14 +48,16 @@ def evidence(target, format, card_cases):
     except SpecError:
         return "refused"
     has_run = format_of(spec) in map(format_of, card_cases)
+    run = "run on an H100" if spec.target == "sm_90a" else "its PTX run on an H100"
     _, separator, caveat = TARGETS[target].evidence.partition(";")
-    return ("run on an H100" if has_run else "simulated") + separator + caveat
+    return (run if has_run else "simulated") + separator + caveat
 
 
 def with_current_table(text):
+    cases = [*CARD_CASES.values(), *RETARGETED.values()]
     rows = [["Format", *TARGETS], ["---"] * (1 + len(TARGETS))]
     rows += [
-        [TITLES[format], *(evidence(target, format, CARD_CASES.values()) for target in TARGETS)]
+        [TITLES[format], *(evidence(target, format, cases) for target in TARGETS)]
         for format in FORMATS
     ]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
@@ -78,6 +81,7 @@ def test_only_a_case_with_that_format_and_target_counts_as_a_run():
     assert evidence("sm_100a", "fp8_ptpc", cases) == "simulated"
     assert evidence("gfx1250", "fp8_ptpc", cases) == "simulated; experimental"
     assert evidence("sm_90a", "mxfp4", cases) == "refused"
+    assert evidence("sm_80", "bf16", [formatted("sm_80", "bf16")]) == "its PTX run on an H100"
 
 
 def test_every_listed_case_is_one_that_an_h100_can_run():

@@ -1,4 +1,4 @@
-"""Batches on a card. Once these have passed, `CARD_CASES` may list them."""
+"""Batches on a card."""
 
 import pytest
 

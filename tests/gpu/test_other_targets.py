@@ -1,7 +1,4 @@
-"""The PTX of sm_80, sm_89 and sm_120a, assembled for an H100, leaves the simulator's bits.
-
-This test has not yet run on a card, so no table counts it as evidence.
-"""
+"""The PTX of sm_80, sm_89 and sm_120a, assembled for an H100, leaves the simulator's bits."""
 
 import pytest
 

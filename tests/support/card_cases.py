@@ -13,6 +13,7 @@ from tests.support.specs import (
     EVERY_STEP,
     EXPERTS,
     LINEAR_STEPS,
+    SWAPPED_ON_HOPPER,
     changed,
     dense,
     examples,
@@ -82,6 +83,10 @@ CARD_CASES = {
             "sm_90a", "bf16", gather=True, scatter=True, split_k=2, reduction=reduction
         )
         for reduction in ("ordered", "atomic")
+    },
+    **{
+        f"packed {format}": formatted("sm_90a", format, preshuffle=True)
+        for format in (*SWAPPED_ON_HOPPER, "w8a8_int8")
     },
     "ordered experts": formatted("sm_90a", "bf16", split_k=2, **_EXPERT_LAYER),
     "atomic layer": formatted(

@@ -41,7 +41,7 @@ def _captured(call):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call()
-    return graph.replay
+    return lambda keeps_packed_tensors=call: graph.replay()
 
 
 CARD = Machine("cuda", lambda spec: kcc.load(kcc.compile(spec)), _captured)
