@@ -14,6 +14,14 @@ def hopper(format="bf16", **keys):
     return small("sm_90a", format, **keys)
 
 
+ROPE = {
+    "inputs": {name: {"shape": ["m", 32], "dtype": "f32"} for name in ("cos", "sin")},
+    "epilogue": {
+        "program": "x, y = split(acc, 32)\n"
+        "out = where(column < 64, join(x * cos - y * sin, y * cos + x * sin, 32), acc)"
+    },
+}
+FP8_OUT = {"out": {"dtype": "fp8_e4m3", "scale": {"block": [1, 32]}}}
 SPECS = {
     "swapped": hopper(tile=[8, 128, 64], warps=[1, 4], swap=True, early_trips=2),
     "swapped kn": hopper(tile=[16, 64, 64], swap=True, layout="kn", cluster=[2, 1], early_trips=9),
@@ -27,6 +35,9 @@ SPECS = {
         hopper("w4a16_int4", preshuffle=True, tile=[16, 64, 256], stages=3, **split(2)),
         a={"scale": {"block": [1, 64], "dtype": "f32"}},
     ),
+    "whole store": hopper(tile=[64, 200, 16], warps=[4, 1]),
+    "rope in registers": changed(hopper(tile=[64, 128, 32], warps=[4, 1]), **ROPE),
+    "fp8 from registers": changed(hopper(tile=[64, 96, 32], warps=[4, 1], **split(2)), **FP8_OUT),
     "ping-pong": hopper(tile=[64, 32, 64], stages=3, cluster=[2, 1], ping_pong=True),
     "ping-pong experts": hopper(
         "fp8_ptpc", fast=True, epilogue=EVERY_STEP, ping_pong=True, **EXPERTS

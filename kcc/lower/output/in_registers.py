@@ -1,7 +1,7 @@
 """The `Store` part that runs an epilogue's second phase on the sums where they lie.
 
 Four lanes hold all of a warp's columns of one row. If a window lies within those, and the program
-moves only whole runs of 8 columns, a lane needs nothing but its own sums and its neighbours' block
+moves no column to another lane, each needs nothing but its own sums and its neighbours' block
 totals. So `out` is finished before it is staged, and leaves as a plain result does.
 
 That takes a fraction of the time of `rows`, but the code is repeated for every window, and what it
@@ -18,6 +18,7 @@ from kcc.frontend.program.nodes import Node
 from kcc.ir import Value
 from kcc.lower.interfaces import Locate, Storer, Stores
 from kcc.lower.kernel import Context, Item, WarpTile
+from kcc.lower.layouts import CHUNK_BYTES
 from kcc.lower.output.buffers import StoreThroughBuffers
 from kcc.lower.output.row_program import RowProgram, Window, aligned_parameter, instructions
 from kcc.lower.output.staging import Stager
@@ -40,7 +41,8 @@ def fits_registers(problem: Problem, keys: Pins) -> bool:
     if keys.get("swap") or not (keys.get("tile") and keys.get("warps")):
         return False
     expansion, (m, n, _), (down, across) = _expansion(problem), keys["tile"], keys["warps"]
-    if not expansion or n % (across * problem.halves * expansion.window):
+    chunk_columns = CHUNK_BYTES * 8 // problem.epilogue.tensor.dtype.bits
+    if not expansion or n % (across * problem.halves * max(expansion.window, chunk_columns)):
         return False
     rows = m // (down * problem.instruction.rows) * _ROWS_IN_A_BAND
     return _loaded_values(expansion, rows) <= _ROWS_IN_A_BAND * _MOST_LOADED_VALUES

@@ -85,3 +85,15 @@ def test_a_rest_in_each_run_of_a_warps_results(spec):
 def test_a_swapped_tile_is_transposed_by_stmatrix():
     assert "stmatrix.sync.aligned.m8n8.x4.trans" in build(swapped(40)).assembly
     assert ".trans" not in build(wide(184)).assembly
+
+
+@pytest.mark.parametrize(("stages", "pieces"), [(3, 4), (4, 1)])
+def test_a_buffer_takes_a_whole_tile_only_where_the_ring_leaves_room(stages, pieces):
+    (plan,) = choose_plans(hopper(tile=[128, 256, 64], stages=stages))
+    assert plan.memory.staging.pieces == pieces
+
+
+def test_a_whole_tile_of_a_group_is_stored_at_once():
+    spec = hopper(tile=[128, 136, 16], warps=[8, 1], shape={"groups": 3})
+    assert choose_plans(spec)[0].memory.staging.pieces == 3
+    assert_layer_verifies(spec)
