@@ -16,7 +16,7 @@ import numpy as np
 
 from kcc.runtime.artifact import Artifact
 from kcc.runtime.store import digest_of
-from kcc.verification.cases import CHOSEN_EFFORT, Case, Shape, Tiling
+from kcc.verification.cases import CHOSEN_EFFORT, Case, Shape, Tiling, in_whole_words
 from kcc.verification.report import DeviceName, Outcome, Report
 from kcc.verification.runner import collect, plan_cases, run_case
 from kcc.verification.workers import in_workers
@@ -50,6 +50,8 @@ class _Plan:
     blank: Report
     """With no outcomes yet."""
     cases: Sequence[Case]
+    tried: Sequence[Case]
+    """Those, and what may run in their places. A remembered outcome has an index in it."""
     effort: int
     """No case counts for more than `CHOSEN_EFFORT`, since it keeps only one worker busy."""
     inputs: Mapping[str, Any]
@@ -101,10 +103,11 @@ class Batch:
             "machine": platform.machine(),
         }
         blank, remembered = Report(manifest.name, manifest.target, self.device, ()), None
+        tried = [*cases, *(in_whole_words(manifest, each) for each in cases)]
         if self.passes and self.device == "sim" and (found := self.passes.find(inputs)):
-            outcomes = tuple(Outcome.from_record(cases[index], it) for index, it in found)
+            outcomes = tuple(Outcome.from_record(tried[index], it) for index, it in found)
             remembered = replace(blank, outcomes=outcomes, remembered=True)
-        return _Plan(digest, blank, cases, effort, inputs, remembered)
+        return _Plan(digest, blank, cases, tried, effort, inputs, remembered)
 
     def _outcomes(self, tasks: Iterable[_Task], plans: Iterable[_Plan]) -> _Outcomes:
         worthwhile = -(-sum(plan.effort for plan in plans) // CHOSEN_EFFORT)
@@ -120,7 +123,7 @@ class Batch:
             plan.blank, [next(outcomes) for _ in self.progress(plan.blank, plan.cases)]
         )
         if self.passes and self.device == "sim" and report.ok:
-            records = [(plan.cases.index(it.case), it.to_record()) for it in report.outcomes]
+            records = [(plan.tried.index(it.case), it.to_record()) for it in report.outcomes]
             self.passes.add(plan.inputs, records)
         return report
 

@@ -10,7 +10,7 @@ from kcc.cli import main
 from kcc.runtime.artifact import read_artifact
 from kcc.verification.batch import _lost
 from kcc.verification.trial import Trial
-from tests.support.specs import dense
+from tests.support.specs import dense, formatted
 
 SHAPE, HUGE = ("--shape", "40x27x72"), ("--shape", "99999x99999x8")
 
@@ -127,3 +127,9 @@ def test_a_want_of_resources_is_not_held_against_the_kernel(
     status, report = verify(*SHAPE)
     (case,) = report["cases"]
     assert (status, case["faults"]) == (3, []) and reason in case["not_run"]
+
+
+def test_a_case_that_was_moved_to_whole_words_is_remembered_as_it_ran(verify, path):
+    shutil.copy(kcc.compile(formatted("gfx950", "mxfp4", tile=[32, 32, 256])), path)
+    (status, first), (_, again) = verify(), verify()
+    assert status == 0 and again["remembered"] and again["cases"] == first["cases"]
