@@ -47,6 +47,7 @@ bench:
 	$(PYTHON) -m bench.launch
 	$(PYTHON) -m bench.fusion
 	$(PYTHON) -m bench.expert_layers
+	$(PYTHON) -m bench.mma_sync
 	$(PYTHON) -m bench.loader
 	$(PYTHON) -m bench.sweep
 	$(PYTHON) -m bench.held_out
