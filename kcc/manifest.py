@@ -27,7 +27,8 @@ from kcc.expression import Expression
 
 FORMAT_VERSION = 2
 """Version 1 lacked `TensorRule`'s last four fields and their variables, `Route`'s last three,
-`Manifest.ranked_units`, and the dtypes int8 and uint8. The sides of its boxes were numbers."""
+`Manifest.ranked_units`, the operator `blend`, and the dtypes int8 and uint8. The sides of its boxes
+were numbers."""
 
 
 @dataclass(frozen=True)

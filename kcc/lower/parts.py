@@ -73,7 +73,7 @@ def parts_for(problem: Problem, keys: Pins) -> Parts:
     store = None if stored_by(split, problem).is_copy else _finishing_store(problem, keys)
     prologue = _PREPARE_A if problem.preparation else _NO_PROLOGUE
     variants = gathers_by_lanes, problem.operands[1].widened, bool(keys.get("ping_pong"))
-    tma = tma_for(problem, keys, stores_by_rows=store is not None)
+    tma = tma_for(problem, keys, runs_program=store is not None)
     if parts := _combine(*mechanisms, split, store, prologue, *variants, tma):
         return parts
     raise SpecError(

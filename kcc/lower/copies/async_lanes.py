@@ -2,7 +2,7 @@
 
 So gathered rows and the halves of a gate need nothing special. Whatever part of a chunk lies
 beyond K is not read, and becomes zeros. A row beyond M or N repeats the tile's first.
- A stream's copies for a layer form one group.
+A stream's copies for a layer form one group.
 """
 
 from collections.abc import Iterator, Sequence
@@ -59,7 +59,7 @@ class _Piece(NamedTuple):
     """In the first panel of K's first tile. If its row does not exist, in one that does."""
     exists: Value
     size_bytes: Index
-    """If it exists, and K does not end there."""
+    """Unless K ends there."""
     byte: Index
     """Its place along K, as if the row lay that way."""
     destination: Value

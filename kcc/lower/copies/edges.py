@@ -31,7 +31,10 @@ def has_short_box(tiling: Tiling, stream: Stream) -> bool:
 
 
 def makes_zeros(tiling: Tiling, stream: Stream) -> bool:
-    """Only if boxes start at multiples of their height does the loader know the last one's."""
+    """Whether TMA is left to fill the rows beyond the operand's end, with no short box.
+
+    Only if boxes start at multiples of their height does the loader know the last one's.
+    """
     operand = stream.operand
     return not tiling.target.card.fills_slowly or operand.transposed or operand.row_alignment > 0
 

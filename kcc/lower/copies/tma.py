@@ -271,7 +271,7 @@ class NarrowSpreadTma(Tma):
     service_warps = SCHEDULERS_PER_UNIT - 1
 
 
-def tma_for(problem: Problem, keys: Pins, stores_by_rows: bool) -> type[Tma]:
+def tma_for(problem: Problem, keys: Pins, runs_program: bool) -> type[Tma]:
     """Each warp must have a message, or nothing would keep it in step with the ring.
 
     There are no registers for another warpgroup if B is widened, or if a wide tile's sums are all
@@ -282,7 +282,7 @@ def tma_for(problem: Problem, keys: Pins, stores_by_rows: bool) -> type[Tma]:
     is_worthwhile = a.gathered and problem.target.row_copies and messages > SCHEDULERS_PER_UNIT
     if not is_worthwhile or b.widened:
         return Tma
-    if (stores_by_rows or problem.promotion_depth) and m * n > _MOST_SUMS_BESIDE_A_SPREAD:
+    if (runs_program or problem.promotion_depth) and m * n > _MOST_SUMS_BESIDE_A_SPREAD:
         return Tma if problem.instruction.scales else NarrowSpreadTma
     return SpreadTma
 

@@ -129,10 +129,8 @@ class Wgmma(RingMatrix):
         beside = read_cycles(tiling, constants) * constants.read_percent
         beside += carried * constants.carried_scale_percent
         issuing = tiling.bands * depth // tiling.step_depth * constants.issue_cycles
-        multiplying, chain = (
-            multiply_cycles(tiling),
-            blend(multiply_cycles(tiling) // teams, issuing),
-        )
+        multiplying = multiply_cycles(tiling)
+        chain = blend(multiplying // teams, issuing)
         if not round_depth(tiling):
             return Cycles((multiplying + beside // 100,), (chain,))
         rounds = tiling.bands * depth // round_depth(tiling)

@@ -28,7 +28,8 @@ from kcc.lower.matrix.descriptors import Descriptor
 from kcc.lower.matrix.wgmma_weights import Weights
 from kcc.lower.plan import Tiling
 
-WIDENED_ROUND_DEPTH = 128
+_WIDENED_ROUND_DEPTH = 128
+_MOST_WARPS_FOR_A_WHOLE_ROUND = 12
 _DESCRIPTOR_VERSION = 0
 _STEPS_IN_A_BATCH = 4
 """The matrix unit starts on these while the next are widened."""
@@ -43,7 +44,8 @@ def round_depth(tiling: Tiling) -> int:
     """0 for a sum that has no rounds."""
     if tiling.promotion_depth or not tiling.problem.operands[1].widened:
         return tiling.promotion_depth
-    return gcd(tiling.schedule.tile[2], WIDENED_ROUND_DEPTH)
+    has_few_registers = tiling.math_warps > _MOST_WARPS_FOR_A_WHOLE_ROUND
+    return gcd(tiling.schedule.tile[2], _WIDENED_ROUND_DEPTH >> has_few_registers)
 
 
 def skips_empty_bands(tiling: Tiling) -> bool:
@@ -120,6 +122,7 @@ class Multiplier:
 
         def trip(_: Value, place: Place) -> Place:
             self._ring.wait_until_full(place)
+            self._build.emit("warp.sync")  # Else a slow lane could miss the phase.
             self._ring.release(place.stage)
             return self._ring.advance(place)
 

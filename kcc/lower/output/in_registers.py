@@ -34,6 +34,7 @@ _MOST_LOADED_VALUES = 32
 """For one row."""
 _ROWS_IN_A_BAND = 2
 """Of one lane."""
+_REGISTERS_FOR_THE_REST = 40
 
 
 def fits_registers(problem: Problem, keys: Pins) -> bool:
@@ -45,7 +46,12 @@ def fits_registers(problem: Problem, keys: Pins) -> bool:
     if not expansion or n % (across * problem.halves * max(expansion.window, chunk_columns)):
         return False
     rows = m // (down * problem.instruction.rows) * _ROWS_IN_A_BAND
-    return _loaded_values(expansion, rows) <= _ROWS_IN_A_BAND * _MOST_LOADED_VALUES
+    lanes = problem.target.warp_lanes
+    loaded, sums = _loaded_values(expansion, rows), m * n // (down * across * lanes)
+    # The service warps keep some, and the tile's other work needs more.
+    teams = down * across * (1 + bool(keys.get("ping_pong"))) // SCHEDULERS_PER_UNIT
+    room = problem.target.registers.per_scheduler // max(2, teams) - _REGISTERS_FOR_THE_REST
+    return loaded <= min(_ROWS_IN_A_BAND * _MOST_LOADED_VALUES, room - sums)
 
 
 @lru_cache(maxsize=16)
@@ -122,11 +128,8 @@ class StoreFromRegisters(StoreThroughBuffers):
         return super().registers(tiling, memory) + loaded
 
     def cycles(self, plan: Plan, constants: Constants) -> Cycles:
-        tiling, usual, expansion = (
-            plan.tiling,
-            super().cycles(plan, constants),
-            _program(plan.tiling),
-        )
+        tiling, usual = plan.tiling, super().cycles(plan, constants)
+        expansion = _program(tiling)
         windows = len(tiling.footprint.offsets[0]) * tiling.stored_warp_tile[1] // expansion.window
         each = instructions(expansion, tiling.epilogue.outputs, plan.target) // 2  # No addresses.
         return usual._replace(
@@ -134,10 +137,8 @@ class StoreFromRegisters(StoreThroughBuffers):
         )
 
     def parameters(self, plan: Plan, destination: Array) -> Iterator[Parameter]:
-        epilogue, early = (
-            plan.problem.epilogue,
-            {it.tensor for it in plan.problem.epilogue.early_loads},
-        )
+        epilogue = plan.problem.epilogue
+        early = {it.tensor for it in epilogue.early_loads}
         yield from super().parameters(plan, destination)
         late = (each.tensor for each in epilogue.late_loads if each.tensor not in early)
         for tensor in *late, *(each.tensor for each in epilogue.outputs[1:]):

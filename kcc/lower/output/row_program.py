@@ -116,10 +116,8 @@ class RowProgram:
 
     def load(self, windows: Sequence[Window]) -> list[dict[Read, list[Value]]]:
         """Each window's inputs, for `finish`. Those that do not vary by row are loaded once."""
-        (frames, is_wide), loads = (
-            self._frames(windows, ()),
-            [it for it in self._expansion.reads if it.tensor],
-        )
+        frames, is_wide = self._frames(windows, ())
+        loads = [it for it in self._expansion.reads if it.tensor]
 
         def source(number: int, read: Read) -> int:
             assert read.tensor

@@ -73,10 +73,8 @@ class Fitted:
     def _busy_cycles(self, workload: Workload) -> Number:
         """The work of the workgroups that share a unit adds up, and their waits overlap."""
         constants, tiles, trips = self._constants, workload.tiles, workload.trips
-        slots, refill = (
-            self._slots(workload.units, self._resident),
-            0 if self._tiling.is_persistent else constants.refill_cycles,
-        )
+        slots = self._slots(workload.units, self._resident)
+        refill = 0 if self._tiling.is_persistent else constants.refill_cycles
         work = trips * (self._trip_work * constants.work_percent // 100)
         wait = trips * (self._trip_wait * constants.waiting_percent // 100)
         beside = self._tile + refill
@@ -88,10 +86,8 @@ class Fitted:
             full_rounds = (self._turns_percent(tiles, slots) - 100) * full_round // 100
             last_tiles = minimum(tiles, slots)
         else:
-            full_rounds, last_tiles = (
-                (tiles - 1) // slots * full_round,
-                tiles - (tiles - 1) // slots * slots,
-            )
+            full_rounds = (tiles - 1) // slots * full_round
+            last_tiles = tiles - (tiles - 1) // slots * slots
         # With room to spare, workgroups are not always dealt out evenly.
         sharers_percent = ceil_div(last_tiles, self._slots(workload.units, 1)) * 100
         sharers_percent = minimum(sharers_percent + self._crowding_percent(), 100 * self._resident)

@@ -45,7 +45,7 @@ class ClusterSplit(Split):
     spare_registers = HANDOVER_REGISTERS
 
     def families(self, problem: Problem, unsplit: Family) -> Iterator[Family]:
-        """With N open, the odd counts would only lengthen the search."""
+        """With N open, 3 and 6 would only lengthen the search."""
         for count in (2, 3, 4, 6, 8) if problem.extents["n"].fixed else (2, 4, 8):
             tiles = [it for it in unsplit.favoured["tile"] if _may_gain(problem, it, count)]
             yield unsplit._replace(

@@ -66,3 +66,9 @@ def test_an_infinite_last_scale_meets_no_padding():
     ones, b_scale = np.full((8, 48), 0x99, np.uint8), np.array([[1, 1, np.inf]] * 8, a.dtype)
     simulated(spec)[0](a, ones, out, b_scale=b_scale)
     assert (out == np.inf).all()
+
+
+def test_sixteen_warps_widen_in_shorter_rounds():
+    """The first release took this schedule, which whole rounds would not fit."""
+    spec = small("sm_90a", "w4a16_mxfp4_folded", tile=[64, 256, 256], warps=[2, 8], stages=2)
+    assert_passes(build(spec), [Case((40, 256, 512))])

@@ -46,6 +46,7 @@ OUT_OF_REACH = {
     "a whole matrix": wide(program("out = block_max(acc, 16) * x", x=["m", "n"])),
     "rows that are not whole chunks": wide({"out": {"dtype": "int8", "scale": "tensor"}}, 72),
     "too many inputs": wide(ROPE, tile=[256, 64, 16]),
+    "too few registers": wide(ROPE, tile=[256, 128, 16], warps=[16, 1]),
     "scattered": wide(FP8_OUT, scatter=True),
 }
 
