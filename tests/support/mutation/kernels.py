@@ -52,6 +52,7 @@ _OTHERS = {
     "Hopper, short boxes": ("sm_90a", _ALONE | {"tile": [64, 48, 16], "cluster": [2, 1]}),
     "Hopper, a narrow rest": ("sm_90a", _ALONE | {"tile": [64, 88, 16]}),
     "Hopper, a low rest": ("sm_90a", _ALONE | {"tile": [88, 64, 16], "swap": True}),
+    "Hopper, a whole store": ("sm_90a", _ALONE | {"tile": [64, 136, 16]}),
     "Hopper, an idle team": ("sm_90a", _HALF_EMPTY | {"warps": [8, 1]}),
     "Hopper, skipped bands in turns": ("sm_90a", _HALF_EMPTY | {"ping_pong": True}),
     "Hopper, skipped rounds": (
