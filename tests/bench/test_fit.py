@@ -57,12 +57,16 @@ def test_the_fit_evaluates_the_formula_that_the_planner_does(trials, pool):
     assert errors(fit.Times(trials, pool), TRUE).max() < 1e-9
 
 
-def test_a_fit_finds_the_constants_despite_some_wild_times(trials, pool):
+def test_a_fit_finds_the_constants_despite_wild_times_of_slow_plans(trials, pool):
+    """It cannot tell a wild time of a fast plan from a wrong choice, which counts for most."""
+    times = fit.Times(trials, pool)
+    is_slow = times.behind(times.log_us) > 0.1
     wild = [
-        it._replace(back_to_back_us=it.back_to_back_us * (1 + (at % 23 == 0)))
-        for at, it in enumerate(trials)
+        it._replace(back_to_back_us=it.back_to_back_us * (1 + (at % 23 == 0 and is_slow[at])))
+        for at, it in enumerate(times.trials)
     ]
-    found, times = fit.fit(fit.Times(wild, pool)), fit.Times(trials, pool)
+    assert wild != times.trials
+    found = fit.fit(fit.Times(wild, pool))
     assert errors(times, found).mean() < 0.02 < 0.1 < errors(times, fit.START).mean()
     for name in CHANGES:
         assert getattr(found, name) == pytest.approx(getattr(TRUE, name), rel=0.1), name
