@@ -41,6 +41,10 @@ def pointer_matmul(
     rows = row * height + tl.arange(0, height)[:, None]
     columns = column * width + tl.arange(0, width)[None, :]
     depths = tl.arange(0, step)
+    k, n = (
+        k // 8 * 8,
+        n // 8 * 8,
+    )  # They are multiples already. Told so, Triton moves 16 bytes at once.
     lefts, rights = a + rows % m * k + depths[None, :], b + columns % n * k + depths[:, None]
     total = tl.zeros((height, width), tl.float32)
     for start in range(0, k, step):

@@ -225,6 +225,15 @@ class Matrix(Part):
         return 1
 
 
+class SumHooks(NamedTuple):
+    """A multiplier calls each of these once for a tile."""
+
+    load_ahead: Callable[[], None]
+    """At or near the start, since a last trip may be far too short to hide a load."""
+    after_last_stage: Callable[[], None] = lambda: None
+    """Once it has no more stages to wait for."""
+
+
 class RingMultiplier(Protocol):
     def initialise(self, writers: int) -> None:
         """One thread sets up the barriers. `writers` arrive to fill each stage."""
@@ -235,10 +244,8 @@ class RingMultiplier(Protocol):
     def serve(self, work: Work, warp: Value) -> None:
         """The whole life of its service warps, if it has any. `warp` counts among them."""
 
-    def sum_tile(
-        self, item: Item, place: Place, after_last_stage: Callable[[], None]
-    ) -> tuple[WarpTile, Place]:
-        """It calls `after_last_stage` once it has no more stages to wait for."""
+    def sum_tile(self, item: Item, place: Place, hooks: SumHooks) -> tuple[WarpTile, Place]:
+        """A warp's sums, and the place after the last stage that they took."""
 
     def close(self) -> None:
         """All threads run this, at the kernel's end."""

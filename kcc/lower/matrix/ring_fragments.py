@@ -4,13 +4,12 @@ Each warp waits for a stage, reads and multiplies it step by step, and hands it 
 within a trip is left to the assembler, since these warps have no copies to fit between multiplies.
 """
 
-from collections.abc import Callable
 from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
 
 from kcc.ir import Value
-from kcc.lower.interfaces import RingMatrix, RingMultiplier, Sums
+from kcc.lower.interfaces import RingMatrix, RingMultiplier, SumHooks, Sums
 from kcc.lower.kernel import Context, Item, Place, Promotion, Ring, WarpTile, Work
 from kcc.lower.kernel.steps import Multiply
 from kcc.lower.kernel.trip_scales import Found
@@ -62,9 +61,8 @@ class _Multiplier:
     def close(self) -> None:
         """Nothing outlives its warps."""
 
-    def sum_tile(
-        self, item: Item, place: Place, after_last_stage: Callable[[], None]
-    ) -> tuple[WarpTile, Place]:
+    def sum_tile(self, item: Item, place: Place, hooks: SumHooks) -> tuple[WarpTile, Place]:
+        hooks.load_ahead()
         context, build, ring = self._context, self._build, self._ring
         matrix, promotion = FragmentMultiplier(context, item), Promotion(context)
         corner = context.warp_corner(item)
@@ -85,7 +83,7 @@ class _Multiplier:
 
         first = _State(_apart(matrix.zeros()), place, load_scales(0))
         last = build.loop(0, item.k.trips, 1, trip, first, name="trip", never_empty=True)
-        after_last_stage()
+        hooks.after_last_stage()
         return matrix.collect(self._joined(last)), last.place
 
     def _joined(self, state: _State) -> Sums:

@@ -3,7 +3,6 @@
 Formats: PTX ISA, "Instruction descriptor" and "Block Scaling" of `tcgen05.mma`.
 """
 
-from collections.abc import Callable
 from functools import cache, partial
 from itertools import product
 from math import prod
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from kcc.ir import Index, Type, Value
 from kcc.ir.types import F32, I1, I16, I32
+from kcc.lower.interfaces import SumHooks
 from kcc.lower.kernel import Context, Item, Place, Promotion, Ring, WarpTile, Work
 from kcc.lower.kernel.trip_scales import Found
 from kcc.lower.layouts import largest_power_of_two_in
@@ -244,15 +244,14 @@ class Multiplier:
 
     # The warps that finish the sums.
 
-    def sum_tile(
-        self, item: Item, place: Place, after_last_stage: Callable[[], None]
-    ) -> tuple[WarpTile, Place]:
+    def sum_tile(self, item: Item, place: Place, hooks: SumHooks) -> tuple[WarpTile, Place]:
+        hooks.load_ahead()
         self._find_base()
         if self._tiling.promotion_depth:
             summed = self._promoted_sum(item, place)
         else:
             summed = self._reader(place), self._sums.advance(place)
-        after_last_stage()
+        hooks.after_last_stage()
         return summed
 
     def _promoted_sum(self, item: Item, place: Place) -> tuple[WarpTile, Place]:

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from kcc.ir import Type, Value
 from kcc.ir.types import F32, I1, MULTIPLIED, SUMS
+from kcc.lower.interfaces import SumHooks
 from kcc.lower.kernel import Context, Item, Place, Promotion, Ring, WarpTile, Work
 from kcc.lower.kernel.trip_scales import Found
 from kcc.lower.layouts import Spread
@@ -32,6 +33,7 @@ _WIDENED_ROUND_DEPTH = 128
 _MOST_WARPS_FOR_A_WHOLE_ROUND = 12
 _DESCRIPTOR_VERSION = 0
 _STEPS_IN_A_BATCH = 4
+_TRIPS_BETWEEN_LOADS = 8
 """The matrix unit starts on these while the next are widened."""
 
 _Tiles = tuple[Callable[[int, int], Value], Callable[[int, int], Value]]
@@ -51,6 +53,12 @@ def round_depth(tiling: Tiling) -> int:
 def skips_empty_bands(tiling: Tiling) -> bool:
     is_tall = tiling.schedule.tile[0] > tiling.atom[0] * tiling.team[0]
     return bool(tiling.problem.grouping.count) and is_tall and not tiling.swapped
+
+
+def _loads_between_trips(tiling: Tiling) -> bool:
+    """Many loads hold a team up. If each has its own trip for them, the others keep multiplying."""
+    is_plain = not (round_depth(tiling) or skips_empty_bands(tiling))
+    return is_plain and tiling.turns == 1 and tiling.epilogue.loads_rows_ahead
 
 
 class _Plain(NamedTuple):
@@ -93,17 +101,17 @@ class Multiplier:
     def close(self) -> None:
         pass
 
-    def sum_tile(
-        self, item: Item, place: Place, after_last_stage: Callable[[], None]
-    ) -> tuple[WarpTile, Place]:
+    def sum_tile(self, item: Item, place: Place, hooks: SumHooks) -> tuple[WarpTile, Place]:
         tiling = self._tiling
+        if not _loads_between_trips(tiling):
+            hooks.load_ahead()
 
         def of_bands(count: int) -> tuple[_Sums, Place]:
             if count and not round_depth(tiling):
-                return self._plain_sum(item, place, range(count), after_last_stage)
+                return self._plain_sum(item, place, range(count), hooks)
             in_rounds = self._promoted_sum if tiling.promotion_depth else self._widened_sum
             summed = in_rounds(item, place, range(count)) if count else self._pass(item, place)
-            after_last_stage()
+            hooks.after_last_stage()
             return summed
 
         if skips_empty_bands(tiling):
@@ -131,7 +139,7 @@ class Multiplier:
         )
 
     def _plain_sum(
-        self, item: Item, place: Place, bands: range, after_last_stage: Callable[[], None]
+        self, item: Item, place: Place, bands: range, hooks: SumHooks
     ) -> tuple[_Sums, Place]:
         build, ring = self._build, self._ring
 
@@ -153,8 +161,15 @@ class Multiplier:
 
         unset = [build.value("undefined", result=self._type) for _ in bands]
         first = _Plain(unset, place, place.stage, build.constant(0, MULTIPLIED))
-        last = build.loop(0, item.k.trips, 1, trip, first, name="trip", never_empty=True)
-        after_last_stage()
+        if _loads_between_trips(self._tiling):
+            team = self._context.warp // self._plan.problem.instruction.warps
+            pause = build.value("min", item.k.trips, (team + 1) * _TRIPS_BETWEEN_LOADS)
+            paused = build.loop(0, pause, 1, trip, first, name="trip", never_empty=True)
+            hooks.load_ahead()
+            last = build.loop(pause, item.k.trips, 1, trip, paused, name="trip")
+        else:
+            last = build.loop(0, item.k.trips, 1, trip, first, name="trip", never_empty=True)
+        hooks.after_last_stage()
         build.emit("wait", last.busy)
         sums = [build.value("wgmma.result", each) for each in last.sums]
         if self._tiling.is_persistent or self._tiling.ring_sharers > 1:  # Else none waits for it.
@@ -249,8 +264,11 @@ class Multiplier:
         """The new sum, and the token that says when it is ready."""
         build, tiling = self._build, self._tiling
         depths = range(start, start + round_depth(tiling), tiling.step_depth)
-        for first in range(0, len(depths), _STEPS_IN_A_BATCH):
-            batch = depths[first : first + _STEPS_IN_A_BATCH]
+        b = self._plan.problem.operands[1]
+        # Widening to fp8 takes nearly as long as multiplying, so each step overlaps the next's.
+        steps = 1 if b.wide and b.wide.bits == 8 else _STEPS_IN_A_BATCH
+        for first in range(0, len(depths), steps):
+            batch = depths[first : first + steps]
             operands = [self._operands(tiles, band, depth) for depth in batch]
             build.emit("wgmma.fence")
             for number, each in enumerate(operands, first):

@@ -65,6 +65,10 @@ class Weights:
         tile = self._stream.tile
         panel, within = divmod(byte, tile.panel_width_bytes)
         own = self._quad_lane * lane_step_bytes if lane_step_bytes else 0
-        address = self._start + tile.offset(self._row, own + within)
+        if type == I16 and tile.swizzle_bytes:  # Many small reads, so one swizzle serves them all.
+            inside = within % CHUNK_BYTES
+            address = self._start + (tile.offset(self._row, own) ^ within - inside) + inside
+        else:
+            address = self._start + tile.offset(self._row, own + within)
         address += panel * tile.panel_bytes + row * tile.pitch_bytes
         return self._build.value("shared.load", address, result=type)

@@ -131,7 +131,8 @@ class Widener:
         lower, upper = (
             build.value("permute", *it, codes & 0x7777) for it in (table[:2], table[2:])
         )
-        return build.value("permute", lower, upper, codes >> 1 & 0x4444 | 0x3210)
+        selector = build.value("mask_or", codes >> 1, 0x4444, 0x3210)
+        return build.value("permute", lower, upper, selector)
 
     def _each(self, bits: int) -> int:
         """A word with these bits in each of its values."""

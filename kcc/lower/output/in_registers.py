@@ -25,7 +25,7 @@ from kcc.lower.output.staging import Stager
 from kcc.lower.plan import Array, Constants, Cycles, Memory, Parameter, Pins, Plan, Tiling
 from kcc.lower.plan.parameters import parameters_of
 from kcc.lower.problem import Epilogue, Problem
-from kcc.lower.problem.epilogue import Staged
+from kcc.lower.problem.epilogue import Staged, loads_in
 from kcc.lower.problem.expansion import QUAD_LANES, Expansion, Read, Wanted, expand_in_quads
 from kcc.targets.facts import SCHEDULERS_PER_UNIT
 
@@ -105,6 +105,11 @@ class _Finished(Epilogue):
     @cached_property
     def is_copy(self) -> bool:
         return True
+
+    @property
+    def loads_rows_ahead(self) -> bool:
+        loads = loads_in(each.value for each in self.outputs)
+        return any(it.tensor.is_matrix and it.tensor.rows.size == "m" for it in loads)
 
     @property
     def staged(self) -> DType:

@@ -4,11 +4,11 @@ They read one ring, each skipping the other's stages. A barrier's parity cannot 
 ring from the lap after next, so a set starts only when the other has had its last stage.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kcc.ir import Index, Value
-from kcc.lower.interfaces import MainLoop
+from kcc.lower.interfaces import MainLoop, SumHooks
 from kcc.lower.kernel import Context, Item, Place, WarpTile, Work
 from kcc.lower.pipelines.specialised import Specialised, SpecialisedLoop
 from kcc.lower.plan import BARRIER_BYTES, Arena, Constants, Cycles, Plan, Rules, Schedule, Tiling
@@ -71,12 +71,14 @@ class _PingPongLoop(SpecialisedLoop):
         place = self._ring.skip(self._ring.first_to_read(), turn * self._work.k.trips)
         return _Turn(place, turn ^ 1)
 
-    def _sum(self, item: Item, place: _Turn) -> tuple[WarpTile, _Turn]:
+    def sum_tile(
+        self, item: Item, place: _Turn, load_ahead: Callable[[], None]
+    ) -> tuple[WarpTile, _Turn]:
         context, ring = self._context, self._ring
+        load_ahead()  # While the other set has its turn.
         context.wait_for_phase(self._barrier(context.turn), place.parity)
-        sums, following = self._matrix.sum_tile(
-            item, place.place, lambda: ring.arrive(self._barrier(context.turn ^ 1))
-        )
+        hooks = SumHooks(lambda: None, lambda: ring.arrive(self._barrier(context.turn ^ 1)))
+        sums, following = self._matrix.sum_tile(item, place.place, hooks)
         return sums, _Turn(ring.skip(following, item.k.trips), place.parity ^ 1)
 
     def _barrier(self, turn: Index) -> Index:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from kcc.ir import Value
-from kcc.lower.interfaces import MainLoop, Pipeline, RingCopy, RingMatrix
+from kcc.lower.interfaces import MainLoop, Pipeline, RingCopy, RingMatrix, SumHooks
 from kcc.lower.kernel import Context, Item, Ring, WarpTile, Work
 from kcc.lower.kernel.ring import barrier_bytes
 from kcc.lower.kernel.stealing import reserve_responses
@@ -75,14 +75,10 @@ class SpecialisedLoop:
     def sum_tile(
         self, item: Item, place: Any, load_ahead: Callable[[], None]
     ) -> tuple[WarpTile, Any]:
-        load_ahead()  # A last trip may be far too short to hide a load.
-        return self._sum(item, place)
+        return self._matrix.sum_tile(item, place, SumHooks(load_ahead))
 
     def _first_place(self) -> Any:
         return self._ring.first_to_read()
-
-    def _sum(self, item: Item, place: Any) -> tuple[WarpTile, Any]:
-        return self._matrix.sum_tile(item, place, lambda: None)
 
     def _initialise(self) -> None:
         for copy in self._copies:

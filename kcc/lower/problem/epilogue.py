@@ -112,6 +112,11 @@ class Epilogue:
     def late_loads(self) -> tuple[Load, ...]:
         return loads_in(self.second_phase)
 
+    @property
+    def loads_rows_ahead(self) -> bool:
+        """Whether it loads runs of each row's own inputs before the sums are ready."""
+        return False
+
     @cached_property
     def merged_halves(self) -> int:
         """2 if the first phase makes one value from both halves of N, as a gate does."""
