@@ -51,6 +51,7 @@ _PACKED_ELEMENT_BYTES = 8
 """Packed scales are moved as TMA's widest elements, so that a box can hold more of them."""
 _WIDEST_BOX_BYTES = MAX_BOX_SIDE * _PACKED_ELEMENT_BYTES
 _MOST_SUMS_BESIDE_A_SPREAD = 128 * 192
+_FEW_ROWS = 16
 _MESSAGE_CYCLES = 64
 """For one warp to send four gathered rows. An estimate from the loop that ptxas makes of it."""
 
@@ -79,12 +80,12 @@ class Tma(RingCopy):
         """Fetching early pays only for a kernel that is slower than memory, as one that widens is.
 
         It also delays the next kernel, which keeps that one's workgroups from crowding a unit.
-        Workgroups of a single warpgroup are meant to crowd it.
+        Workgroups of a single warpgroup are meant to crowd it. Tall tiles lose more than they gain.
         """
         problem = plan.problem
         are_small = workgroups > 2 and plan.tiling.math_warps == SCHEDULERS_PER_UNIT
         gains = problem.operands[1].widened and not problem.grouping.count and not are_small
-        return {"early_trips": stages} if gains else {}
+        return {"early_trips": stages} if gains and plan.schedule.tile[0] <= _FEW_ROWS else {}
 
     def key_rules(self, problem: Problem, schedule: Schedule) -> Rules:
         yield (

@@ -31,8 +31,11 @@ class Fitted:
         self._chain = maximum(*(it for each in costs for it in each.trip_wait))
         latency = constants.latency_cycles
         if plan.tiling.ring_sharers > 1:
-            latency += constants.multicast_latency_cycles
-        self._trip_wait = blend(self._chain, latency // self._parts.pipeline.trips_ahead(plan))
+            latency += constants.multicast_latency_cycles * self._resident
+        ahead = self._parts.pipeline.trips_ahead(plan)
+        self._trip_wait = blend(self._chain, latency // ahead)
+        if ahead == 1 and not plan.tiling.promotion_depth and not plan.problem.operands[1].widened:
+            self._trip_wait *= 2  # A stage is freed only once the next has come.
 
         store, is_hidden = sum(it.store for it in costs), any(it.hides_store for it in costs)
         self._last_store = store * constants.last_store_percent // 100 if is_hidden else 0
