@@ -27,7 +27,9 @@ def experts_of(spec: Spec) -> Experts:
 def token_range(spec: Spec) -> tuple[int, int]:
     most = MOST_SLOTS // experts_of(spec).choices
     low, high = spec.shape.m or (0, most)
-    return min(low, most), min(high, most)
+    if low > most:
+        raise SpecError(f"shape.m starts at {low}, and this layer takes at most {most} tokens")
+    return low, min(high, most)
 
 
 def matmuls_of(spec: Spec, tokens: tuple[int, int] | None = None) -> tuple[Spec, Spec]:

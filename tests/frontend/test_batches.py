@@ -53,3 +53,9 @@ def test_no_input_may_be_named_counts():
     changes = "shape.batch=4", "epilogue.program=out = acc * counts", "inputs.counts.shape=[]"
     with pytest.raises(kcc.SpecError, match=r"inputs\.counts"):
         revise_spec(BASE, settings=changes)
+
+
+def test_a_layer_with_more_slots_than_can_be_counted_is_refused():
+    settings = "experts.count=4", "experts.choices=2", "experts.width=64", f"shape.m={2**30}"
+    with pytest.raises(kcc.SpecError, match=r"shape.m starts at 1073741824.*at most \d+ tokens"):
+        kcc.compile(revise_spec(BASE, settings=settings))

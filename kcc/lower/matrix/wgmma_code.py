@@ -33,7 +33,8 @@ _WIDENED_ROUND_DEPTH = 128
 _MOST_WARPS_FOR_A_WHOLE_ROUND = 12
 _DESCRIPTOR_VERSION = 0
 _STEPS_IN_A_BATCH = 4
-_TRIPS_BETWEEN_LOADS = 8
+_TRIPS_BETWEEN_LOADS = 4
+"""Enough for one team to catch up before the next pauses."""
 """The matrix unit starts on these while the next are widened."""
 
 _Tiles = tuple[Callable[[int, int], Value], Callable[[int, int], Value]]

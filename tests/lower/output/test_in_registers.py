@@ -6,8 +6,9 @@ import pytest
 
 from kcc.lower.parts import parts_of
 from kcc.lower.search.planner import choose_plans
-from tests.support.artifacts import launch_packed
-from tests.support.checks import assert_layer_verifies
+from kcc.verification import Case
+from tests.support.artifacts import build, launch_packed
+from tests.support.checks import assert_layer_verifies, assert_passes
 from tests.support.hopper import FP8_OUT, ROPE, hopper, split
 from tests.support.specs import changed
 
@@ -60,6 +61,12 @@ def test_a_short_program_stays_in_registers(name):
 @pytest.mark.parametrize("name", OUT_OF_REACH)
 def test_any_other_goes_by_rows(name):
     assert store_of(OUT_OF_REACH[name]) == "store_by_rows"
+
+
+@pytest.mark.parametrize("trips", [1, 4, 5, 8, 9])
+def test_each_team_loads_its_rows_before_k_ends(trips):
+    spec = wide(ROPE, tile=[128, 64, 16], warps=[8, 1])
+    assert_passes(build(spec), [Case((130, 128, 16 * trips))])
 
 
 def test_a_block_is_summed_in_the_same_order_either_way():

@@ -6,6 +6,7 @@ They are as small as their pipelines allow, since every mutant is simulated.
 from itertools import product
 
 from tests.support.artifacts import build
+from tests.support.hopper import ROPE
 from tests.support.specs import changed, formatted, without_scale
 
 _ALONE = {"cluster": [1, 1], "stages": 2}
@@ -72,7 +73,8 @@ _OTHERS = {
         "sm_90a",
         _ALONE | {"format": "w4a16_zero", "tile": [8, 64, 64]},
     ),
-    "Hopper, own rows": ("sm_90a", _BY_ROWS | _ALONE | {"tile": [64, 32, 16]}),
+    "Hopper, own rows": ("sm_90a", _BY_ROWS | _ALONE | {"tile": [64, 32, 16], "scatter": True}),
+    "Hopper, loads between trips": ("sm_90a", _ALONE | {"tables": ROPE, "tile": [64, 64, 16]}),
     "Hopper, shared rows": ("sm_90a", _SHARED_ROWS),
     "Hopper, shared rows and K": ("sm_90a", _SHARED_ROWS | {"split_k": 2, "reduction": "cluster"}),
     "Hopper, prepared A": ("sm_90a", _HOPPER | _NORMALISED),
