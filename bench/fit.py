@@ -82,6 +82,9 @@ START = Constants(
     last_store_percent=50,
     last_drain_percent=100,
     early_gain_cycles=340,
+    fill_percent=200,
+    tail_percent=20,
+    handshake_cycles=60,
     reduction_cycles=3000,
 )
 """Rough values, to which the fit is weakly drawn. One that no time depends on stays as it is."""
@@ -128,12 +131,9 @@ class Times:
         )
         numbers = {case: at for at, case in enumerate(dict.fromkeys(it.case for it in self.trials))}
         self._cases = np.array([numbers[it.case] for it in self.trials])
-        # In a fused block, most kernels follow one of kcc's own.
+        # In a model, a matmul follows one of kcc's kernels about as often as it does another's.
         self.log_us = np.log(
-            [
-                (2 * own + other - _ORDINARY_US) / 3 if other else own
-                for _, _, own, other in self.trials
-            ]
+            [(own + other - _ORDINARY_US) / 2 if other else own for _, _, own, other in self.trials]
         )
 
     def modelled(self, values):

@@ -94,7 +94,7 @@ def peers_for(case: Case) -> dict[str, Rival]:
     humming = compiled("humming/", _humming, HummingWeights(case.layer))
     if case.spec in LOW_BIT:
         return humming
-    if case.spec == "w4a16_int4":
+    if case.spec in ("w4a16_int4", "w4a16_exact"):
         peers = {"torch/bf16": Rival(vendor, _dequantised)}
         if case.m <= _LARGEST_INT4PACK_M:
             peers["torch/int4"] = Rival(_torch_int4, _int4pack)

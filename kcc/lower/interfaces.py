@@ -76,8 +76,8 @@ class Part:
         """Values of its keys that the model cannot rank. The tuner tries them on its best plans."""
         return {}
 
-    def keys_for_sharing(self, plan: Plan, workgroups: int, stages: int) -> Pins:
-        """What to change when the ring is cut to `stages`, so that `workgroups` share a unit."""
+    def keys_for_sharing(self, plan: Plan, stages: int) -> Pins:
+        """What to change when the ring is cut to `stages`, so that workgroups share a unit."""
         return {}
 
     def key_rules(self, problem: Problem, schedule: Schedule) -> Rules:

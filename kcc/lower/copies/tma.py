@@ -76,16 +76,16 @@ class Tma(RingCopy):
             {} if plan.schedule.early_trips is None else {"early_trips": (0, plan.schedule.stages)}
         )
 
-    def keys_for_sharing(self, plan: Plan, workgroups: int, stages: int) -> Pins:
+    def keys_for_sharing(self, plan: Plan, stages: int) -> Pins:
         """Fetching early pays only for a kernel that is slower than memory, as one that widens is.
 
         It also delays the next kernel, which keeps that one's workgroups from crowding a unit.
-        Workgroups of a single warpgroup are meant to crowd it. Tall tiles lose more than they gain.
+        Tall tiles, and those of one warpgroup, lose more after an ordinary kernel than they gain.
         """
         problem = plan.problem
-        are_small = workgroups > 2 and plan.tiling.math_warps == SCHEDULERS_PER_UNIT
-        gains = problem.operands[1].widened and not problem.grouping.count and not are_small
-        return {"early_trips": stages} if gains and plan.schedule.tile[0] <= _FEW_ROWS else {}
+        suits = plan.schedule.tile[0] <= _FEW_ROWS and plan.tiling.math_warps > SCHEDULERS_PER_UNIT
+        gains = problem.operands[1].widened and not problem.grouping.count and suits
+        return {"early_trips": stages} if gains else {}
 
     def key_rules(self, problem: Problem, schedule: Schedule) -> Rules:
         yield (

@@ -62,6 +62,8 @@ class Constants(NamedTuple):
     latency_cycles: Number = 0
     """From issuing a copy until its stage can be refilled, with memory under load."""
     multicast_latency_cycles: Number = 0
+    handshake_cycles: Number = 0
+    """What a trip takes longer if its stage is freed in other workgroups too."""
     copy_bytes_per_cycle: Number = 0
     empty_row_percent: Number = 0
     """Hundredths of a cycle for TMA to make a row of zeros beyond the edge. Loading is quicker."""
@@ -119,6 +121,8 @@ class Constants(NamedTuple):
     early_crowding_percent: Number = 0
     uneven_percent: Number = 0
     """Of the memory time that the last wave's idle units would have had."""
+    tail_percent: Number = 0
+    """Of a tile's waits, added if workgroups that share a unit need a further wave."""
 
     # Memory.
     memory_percent: Number = 0
@@ -149,6 +153,8 @@ class Constants(NamedTuple):
     last_trip_percent: Number = 0
     last_store_percent: Number = 0
     last_drain_percent: Number = 0
+    fill_percent: Number = 0
+    """Hundredths of a cycle for each KiB of B in the ring, whose first stages all wait together."""
     early_gain_cycles: Number = 0
     reduction_cycles: Number = 0
     """For the second kernel of an ordered split."""

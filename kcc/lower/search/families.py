@@ -64,7 +64,7 @@ def with_room_for(workgroups: int, plan: Plan, pins: Pins) -> Plan | None:
     stages = schedule.stages + min(0, (room_bytes - memory.size_bytes) // memory.stage_bytes)
     if stages < _FEWEST_SHARED_STAGES:
         return None
-    wishes = (part.keys_for_sharing(plan, workgroups, stages) for part in parts_of(plan).all)
+    wishes = (part.keys_for_sharing(plan, stages) for part in parts_of(plan).all)
     keys = {key: value for each in wishes for key, value in each.items() if key not in pins}
     return varied(plan, stages=stages, **keys)
 

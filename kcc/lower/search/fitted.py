@@ -32,6 +32,7 @@ class Fitted:
         latency = constants.latency_cycles
         if plan.tiling.ring_sharers > 1:
             latency += constants.multicast_latency_cycles * self._resident
+            self._chain += constants.handshake_cycles
         ahead = self._parts.pipeline.trips_ahead(plan)
         self._trip_wait = blend(self._chain, latency // ahead)
         if ahead == 1 and not plan.tiling.promotion_depth and not plan.problem.operands[1].widened:
@@ -91,6 +92,7 @@ class Fitted:
         else:
             full_rounds = (tiles - 1) // slots * full_round
             last_tiles = tiles - (tiles - 1) // slots * slots
+            full_rounds += minimum((tiles - 1) // slots, 1) * wait * constants.tail_percent // 100
         # With room to spare, workgroups are not always dealt out evenly.
         sharers_percent = ceil_div(last_tiles, self._slots(workload.units, 1)) * 100
         sharers_percent = minimum(sharers_percent + self._crowding_percent(), 100 * self._resident)
@@ -143,6 +145,8 @@ class Fitted:
         hidden_percent: Number = 0
         cycles = constants.start_cycles + self._last_store
         cycles += self._chain * constants.last_trip_percent // 100
+        first_trips = minimum(workload.trips, self._plan.schedule.stages)
+        cycles += first_trips * (self._trip_bytes[1] // 1024) * constants.fill_percent // 100
         cycles += constants.cluster_cycles * (self._tiling.cluster_size - 1)
         if self._resident > 1:  # A next kernel like this one finds room to wait beside it.
             room_percent = self._slots(workload.units, self._resident) * 100 // workload.tiles
