@@ -89,5 +89,5 @@ def test_the_published_tables_are_those_of_one_whole_draw():
     tables, _failures = report(timings).rsplit("\n\n", 1)
     assert tables in page
     seed = int(re.search(r"seed (\d+)", page)[1])
-    timed = [spec for spec in SPECS if spec not in LOW_BIT]  # No card has run those yet.
-    assert list(results.by_case(timings)) == draw(seed, timed, held_out=True)
+    main = draw(seed, [spec for spec in SPECS if spec not in LOW_BIT], held_out=True)
+    assert list(results.by_case(timings)) == main + draw(seed, LOW_BIT, 4, held_out=True)

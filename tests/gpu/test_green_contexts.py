@@ -144,7 +144,7 @@ def test_a_persistent_grid_has_a_workgroup_for_each_sm(torch, operands, monkeypa
     (a, b, expected), (out,) = operands, blanks(torch, ROWS[-1])
     with green_context(32) as green, working_in(green, way) as stream:
         kcc.load(kcc.compile(PERSISTENT))(a, b, out, stream=stream)
-    assert grids == [[green.units, 1, 1]]
+    assert grids == [(green.units, 1, 1)]
     assert torch.equal(out, expected)
 
 

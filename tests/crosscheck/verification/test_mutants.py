@@ -23,6 +23,10 @@ KNOWN_SURVIVORS = {
     # Scale warps wait for the second stage of a span of two trips, only to arrive in its phase.
     # Their last wait implies that: a promoted sum opens the next stage before it frees one.
     "Hopper, MX and atomics": [(None, "mbarrier.try_wait.parity.shared.b64", "mov.pred")],
+    # It keeps a warp's lanes at one phase of a barrier, and the simulator never lets them part.
+    "Hopper, an idle team": [(None, "bar.warp.sync -1;", "")],
+    # By the second loop, only wgmma of one shape has touched the sums, which needs no fence.
+    "Hopper, loads between trips": [(None, "wgmma.fence.sync.aligned;", "")],
     # The warps that widen B have waited for the same stage, and the issuing thread waits for them.
     "Blackwell, widening": [(None, "mbarrier.try_wait.parity.shared.b64", "mov.pred")],
     # The store fills the next trip's B. No wave reads that before a later wait and barrier.
