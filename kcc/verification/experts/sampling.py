@@ -4,8 +4,9 @@ The second matmul reads whole rows of the middle, most of which no workgroup of 
 So the workspace starts as zeros, and the second B is zero in the columns that were left out.
 
 To know which those are, this leans on one fact about the kernels: where an expert has one row of
-tiles, its clusters go along that row in order, after those of the experts before it. If that did
-not hold, the results would be wrong, and the case would fail.
+tiles, its clusters go along that row in order, after those of the experts before it, unless
+AMD's dies share them out. If that did not hold, the results would be wrong, and the case
+would fail.
 """
 
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,13 @@ from kcc.verification.results import Result
 _WARP_EFFORT = 2**20
 """For one warp of a kernel that multiplies nothing, in the units of `Tiling.effort`."""
 _MOST_TOKENS, _MOST_GROUPS = 6, 3
+_DIES = 8
+
+
+def _dealt_to(tile: int) -> int:
+    """In a large grid on AMD's cards, each die in turn takes as many tiles as there are dies."""
+    lap, within = divmod(tile, _DIES**2)
+    return lap * _DIES**2 + within % _DIES * _DIES + within // _DIES
 
 
 class LayerSample:
@@ -33,6 +41,7 @@ class LayerSample:
     def __init__(self, manifest: Manifest, route: Route, case: Case, ids: Integers) -> None:
         (_, n, k), experts = case.shape, manifest.spec["experts"]
         self._route, self._count, self._launches = route, experts["count"], 0
+        self._has_dies = not manifest.target.startswith("sm_")
         self._places = route.matmul, route.second_matmul
         self._tilings = [Tiling.of(manifest, route, each) for each in self._places]
         self._shapes = (1, first_matmul(manifest.spec)[1], k), (1, n, experts["width"])
@@ -95,6 +104,9 @@ class LayerSample:
             group * columns + it for group in range(self._groups) for it in self._tiles[matmul]
         ]
         chosen += range(self._groups * columns, teams)[:1]  # One that has no tile.
+        if self._has_dies:  # Either cluster may have the tile, and a further tile does no harm.
+            dealt = (it for it in map(_dealt_to, chosen) if it < teams)
+            chosen = sorted({*chosen, *dealt})
         return [chunk * teams + team for team in chosen for chunk in range(chunks)]
 
     def _thinned(self, ids: Integers, most_groups: int) -> tuple[int, Integers]:

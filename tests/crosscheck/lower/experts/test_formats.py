@@ -4,9 +4,10 @@ import pytest
 
 import kcc
 from kcc.lower.problem import state_problem
+from kcc.verification import Case, run_cases
 from tests.support.artifacts import build
 from tests.support.checks import assert_no_spills
-from tests.support.layer_calls import GATE, as_in_gpt_oss
+from tests.support.layer_calls import GATE, as_in_gpt_oss, layer_spec
 from tests.support.routed_specs import assert_routes_pass, layer
 from tests.support.specs import TARGETS, changed, formatted
 
@@ -56,3 +57,9 @@ def test_a_middle_whose_blocks_fit_no_tile_has_a_remedy():
     with pytest.raises(kcc.SpecError, match=r"try a.scale = \{ block = \[1, 64\] \}"):
         build(kcc.Spec(**keys))
     assert_routes_pass(build(changed(kcc.Spec(**keys), a={"scale": {"block": [1, 64]}})))
+
+
+def test_a_sample_finds_its_tiles_where_dies_take_them_in_turn():
+    spec = layer_spec("bf16", 4, 2, 64, {"n": 3968, "k": 64}, "gfx950", tile=[32, 64, 64])
+    report = run_cases(build(spec), [Case((40, 3968, 64), most_effort=2**22)])
+    assert not report.failures and report.outcomes[0].sample
