@@ -12,7 +12,7 @@ from kcc.verification.intervals import Array
 from kcc.verification.judging import Judge, Window
 from kcc.verification.operands import Operands
 
-_DIES = 8
+DIES = 8
 """AMD's cards deal workgroups to this many, so the last tile may go to the end of a full round."""
 _ROW_EFFORT = 2**23
 """To prepare one row of A, or to finish its split, in the units of `Tiling.effort`."""
@@ -88,7 +88,7 @@ class Sample:
         if teams >= spans:
             wanted = max(wanted, 1 + self.takeovers)
         others = random.Random(str(shape)).sample(range(busy), min(wanted, busy))
-        edges = (busy - 1, (busy // _DIES * _DIES - 1) % busy, 0) if busy else ()
+        edges = (busy - 1, (busy // DIES * DIES - 1) % busy, 0) if busy else ()
         chosen = list(dict.fromkeys([*edges, *others]))[: max(wanted, len(set(edges[:2])))]
         chosen = chosen if self.case.most_effort else chosen[:1]
         if self.case.columns and not self.takeovers:

@@ -33,9 +33,9 @@ _WIDENED_ROUND_DEPTH = 128
 _MOST_WARPS_FOR_A_WHOLE_ROUND = 12
 _DESCRIPTOR_VERSION = 0
 _STEPS_IN_A_BATCH = 4
+"""The matrix unit starts on these while the next are widened."""
 _TRIPS_BETWEEN_LOADS = 4
 """Enough for one team to catch up before the next pauses."""
-"""The matrix unit starts on these while the next are widened."""
 
 _Tiles = tuple[Callable[[int, int], Value], Callable[[int, int], Value]]
 """For the first and the second operand, from a row and a depth to what the instruction takes."""
@@ -179,10 +179,8 @@ class Multiplier:
         return self._sums_of(sums), last.place
 
     def _widened_sum(self, item: Item, place: Place, bands: range) -> tuple[_Sums, Place]:
-        build, depths = (
-            self._build,
-            range(0, self._plan.schedule.tile[2], round_depth(self._tiling)),
-        )
+        build = self._build
+        depths = range(0, self._plan.schedule.tile[2], round_depth(self._tiling))
 
         def trip(index: Value, state: tuple[list[Value], Place]) -> tuple[list[Value], Place]:
             sums, place = list(state[0]), state[1]

@@ -22,17 +22,17 @@ from kcc.verification.experts.routing import dropped, is_held
 from kcc.verification.indices import Integers
 from kcc.verification.judging import Window
 from kcc.verification.results import Result
+from kcc.verification.sampling import DIES
 
 _WARP_EFFORT = 2**20
 """For one warp of a kernel that multiplies nothing, in the units of `Tiling.effort`."""
 _MOST_TOKENS, _MOST_GROUPS = 6, 3
-_DIES = 8
 
 
 def _dealt_to(tile: int) -> int:
     """In a large grid on AMD's cards, each die in turn takes as many tiles as there are dies."""
-    lap, within = divmod(tile, _DIES**2)
-    return lap * _DIES**2 + within % _DIES * _DIES + within // _DIES
+    lap, within = divmod(tile, DIES**2)
+    return lap * DIES**2 + within % DIES * DIES + within // DIES
 
 
 class LayerSample:
