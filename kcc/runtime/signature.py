@@ -202,12 +202,16 @@ class Call(dict[Partition | None, Run]):
         self._signature, self._addresses, self._tensors = signature, addresses, tensors
 
     def __missing__(self, partition: Partition | None) -> Run:
-        run = self._signature.prepare(self._addresses, self._tensors, partition)
-        return remember(self, partition, run, _VARIANTS_REMEMBERED)
+        """That partition may be of a stream that has gone, so nothing is planned for it."""
+        return lambda stream: self.prepare(stream)(stream)
 
     def prepare(self, stream: int) -> Run:
         """It asks the driver about the stream, which a repeated launch does not."""
-        return self[self._signature.family.loaded.partitions.ask(stream)]
+        partition = self._signature.family.loaded.partitions.ask(stream)
+        if (run := self.get(partition)) is None:
+            run = self._signature.prepare(self._addresses, self._tensors, partition)
+            remember(self, partition, run, _VARIANTS_REMEMBERED)
+        return run
 
     def launch_afresh(self, stream: int) -> None:
         """For when a cluster did not fit, so that the stream's SMs are not those remembered."""

@@ -98,6 +98,15 @@ def test_a_handle_may_come_back_as_another_stream(gpu, op):
     assert launched(gpu) == [("cluster8", "8,12,1"), ("cluster1", "24,12,1"), WHOLE, WHOLE]
 
 
+def test_a_known_call_is_not_planned_for_a_context_that_has_gone(gpu, op):
+    launch = op.bind(**gpu.problem())
+    gpu.set(green_is_current=True)
+    op(**gpu.problem(m=5))
+    gpu.set(green_units=4)  # Another context, with the same handle.
+    launch()
+    assert launched(gpu)[-1] == ("cluster2", "4,4,1")
+
+
 def test_another_devices_green_context_is_ignored(gpu, op):
     gpu.set(green_is_current=True)
     for device in 1, 0, 1, 1:
