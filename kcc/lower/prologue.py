@@ -2,6 +2,8 @@
 
 A workgroup takes one row. If the graph needs statistics of the whole row, it reads the row twice,
 the second time from the cache. The kernel is the same for every plan of a problem.
+
+Where an expert layer's slots are sorted, a workgroup takes one token, and stores to all its slots.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,25 +13,33 @@ from typing import TypeVar
 from kcc.frontend.program.nodes import Node, Reduce
 from kcc.frontend.program.widths import measure
 from kcc.ir import Kernel, Value
-from kcc.ir.types import F32
+from kcc.ir.types import F32, I32, I64, POINTER
 from kcc.lower.interfaces import LaunchStage, Prologue
 from kcc.lower.kernel import Context, RowMap
+from kcc.lower.kernel.row_map import NO_ROW
 from kcc.lower.layouts import bit_count, round_up
 from kcc.lower.output.functions import FUNCTIONS
 from kcc.lower.output.row_program import RowProgram, Window, aligned_parameter
 from kcc.lower.plan import Constants, LaunchCycles, Parameter, Plan, Workload
-from kcc.lower.plan.parameters import index_parameters, parameters_of, require, size_parameters
+from kcc.lower.plan.parameters import (
+    index_parameters,
+    parameters_of,
+    require,
+    scalar,
+    size_parameters,
+)
 from kcc.lower.problem import Problem
 from kcc.lower.problem.epilogue import loads_in
 from kcc.lower.problem.expansion import LANE_COLUMNS, Expansion, Wanted, expand
+from kcc.lower.problem.grouping import SortedSlots
 from kcc.lower.problem.preparation import EXISTS, LENGTH, Preparation
-from kcc.lower.symbolic import K, M, at_most
+from kcc.lower.symbolic import K, M, Symbolic, at_most
 
 State = TypeVar("State")
 
 _MOST_THREADS = 256
 _MOST_WINDOWS_AT_ONCE = 4
-_F32_BYTES = 4
+_F32_BYTES = _POSITION_BYTES = 4
 _START_CYCLES = 2500
 """An estimate. It is the same for every plan, and so changes no choice."""
 
@@ -49,15 +59,15 @@ class PrepareA(Prologue):
         assert preparation
         expansion = _expanded([(each.value, each.block) for each in preparation.outputs])
         parameters = tuple(_parameters(problem, preparation, expansion))
-        requirements = []
+        rows, requirements = M // _copies(problem), []
         if plan.target.max_grid_threads:
             most = plan.target.max_grid_threads // _threads(problem)
-            requirements.append(require(at_most(M, most), f"at most {most:,} rows fit a grid"))
+            requirements.append(require(at_most(rows, most), f"at most {most:,} rows fit a grid"))
         yield LaunchStage(
             symbol=lambda _: f"kcc_{preparation.source.dtype.name}_prepare",
             build=lambda symbol: _Writer(plan, preparation, parameters).kernel(expansion, symbol),
             parameters=parameters,
-            grid=(M, problem.grouping.planes),
+            grid=(rows, problem.grouping.planes),
             requirements=requirements,
             workspace_bytes=preparation.workspace_bytes,
         )
@@ -65,6 +75,11 @@ class PrepareA(Prologue):
 
 def _expanded(values: Sequence[tuple[Node, int]]) -> Expansion:
     return expand([Wanted(*each) for each in values], measure([value for value, _ in values]))
+
+
+def _copies(problem: Problem) -> int:
+    """How many rows a workgroup stores to."""
+    return problem.grouping.choices if isinstance(problem.grouping, SortedSlots) else 1
 
 
 def _threads(problem: Problem) -> int:
@@ -83,6 +98,8 @@ def _parameters(
         yield from parameters_of(tensor)
     yield aligned_parameter(expansion, preparation.outputs, K)
     yield from index_parameters(problem, [preparation.source])
+    if isinstance(problem.grouping, SortedSlots):
+        yield scalar(SortedSlots.positions, POINTER, Symbolic(f"{SortedSlots.positions}.address"))
     yield from size_parameters(problem)
 
 
@@ -94,27 +111,44 @@ class _Writer:
         self._build, self._threads = self._context.build, _threads(plan.problem)
         self._length, self._plane = self._context.sizes["k"], self._context.plane()
         self._warps = self._threads // plan.target.warp_lanes
+        self._row = self._context.workgroup * _copies(plan.problem)
 
     def kernel(self, expansion: Expansion, symbol: str) -> Kernel:
         context, build, preparation = self._context, self._build, self._preparation
         context.start_between_kernels()
         given = {LENGTH.name: self._length.to(F32)}
         if indexed := preparation.source.rows.indexed:
-            exists = RowMap(context, indexed).row(context.workgroup).exists
+            exists = RowMap(context, indexed).row(self._row).exists
             given[EXISTS.name] = build.select(exists, build.constant(1.0, F32), 0.0)
         if preparation.statistics:
             given |= self._statistics(given)
 
         program = RowProgram(context, expansion, self._length)
-        self._along_row(expansion, lambda at, _: program.run(at, preparation.outputs, given), None)
+        run = partial(program.run, outputs=preparation.outputs, given=given)
+        self._along_row(expansion, lambda at, _: run(at, destinations=self._destinations), None)
         if scale := preparation.row_scale:
             program = RowProgram(context, _expanded([(scale.value, 1)]), self._length)
             ((value,),) = program.values([self._window(build.constant(0), LANE_COLUMNS)], given)
+            address = partial(context.address_of, scale.tensor, group=self._plane)
             with build.when(context.thread.equals(0)):
-                address = context.address_of(scale.tensor, context.workgroup, 0, self._plane)
-                build.emit("global.store", address, value)
+                self._destinations(lambda row: build.emit("global.store", address(row), value))
         shared_bytes = len(preparation.statistics) * self._warps * _F32_BYTES * (self._warps > 1)
         return build.finish(symbol, self._threads, shared_bytes)
+
+    def _destinations(self, visit: Callable[[Value], object]) -> None:
+        build, problem = self._build, self._context.plan.problem
+        if not isinstance(problem.grouping, SortedSlots):
+            visit(self._row)
+            return
+
+        def of_slot(slot: Value, _: None) -> None:
+            start = self._context.parameters[SortedSlots.positions]
+            address = build.value("offset", start, slot.to(I64) * _POSITION_BYTES)
+            row = build.value("global.load", address, result=I32)
+            with build.when(row > NO_ROW):
+                visit(row)
+
+        build.loop(self._row, self._row + _copies(problem), 1, of_slot, None, never_empty=True)
 
     def _statistics(self, given: Mapping[str, Value]) -> dict[str, Value]:
         """Each is of values that are not negative, so it starts from 0."""
@@ -172,4 +206,4 @@ class _Writer:
     def _window(self, column: Value, width: int) -> Window:
         last = (self._length - 1) // width * width
         start = self._build.value("min", column, last)
-        return Window(self._context.workgroup, start, self._plane, column <= last)
+        return Window(self._row, start, self._plane, column <= last)

@@ -24,7 +24,7 @@ from kcc.lower.launch.call import Chosen, Matmul, Planner, choose
 from kcc.lower.launch.routes import launch_of
 from kcc.lower.launch.signature import tensor_rules
 from kcc.lower.plan.parameters import require
-from kcc.lower.problem.grouping import Slots
+from kcc.lower.problem.grouping import Grouping, Slots, SortedSlots
 from kcc.lower.search.candidates import candidates
 from kcc.lower.search.cost import Cost
 from kcc.lower.search.planner import serves_every_call
@@ -71,11 +71,11 @@ class Chain:
     ) -> None:
         self.tokens, self._spec, self._experts = tokens, spec, experts_of(spec)
         self._suffix, target = "_unsorted" * (not is_sorted), TARGETS[spec.target]
-        grouping = None if is_sorted else Slots(self._experts.count, self._experts.choices)
         self._specs, self.plans = matmuls_of(spec, tokens), list[list[Chosen]]()
         for number, name in enumerate(("_first", "_second")):
             cases = [self._case_of(number, each) for each in tuning]
             with speaking_of(spec, number):
+                grouping = self._grouping(self._specs[number], is_sorted)
                 matmul = Matmul(self._specs[number], cases, grouping, name + self._suffix)
                 self.plans.append(choose(matmul, planner))
         self._combine = Combine(target, self._experts, DTYPES[spec.out.dtype], is_sorted)
@@ -147,6 +147,14 @@ class Chain:
             kernel = stage.build(stage.symbol("") + suffix)
             verify(kernel, self._combine.target.lane_copy_bytes)
             yield kernel
+
+    def _grouping(self, matmul: Spec, is_sorted: bool) -> Grouping | None:
+        count, choices = self._experts.count, self._experts.choices
+        if not is_sorted:
+            return Slots(count, choices)
+        # That leaves the rows of slots with no expert unwritten.
+        by_tokens = matmul.a.is_prepared and not clears_scales(self._spec)
+        return SortedSlots(count, choices) if by_tokens else None
 
     def _route_of(self, stage: LaunchStage, suffix: str) -> Route:
         launch = launch_of(stage, stage.symbol("") + suffix)

@@ -11,7 +11,7 @@ from kcc.ir import Index, Value
 from kcc.ir.types import I32
 from kcc.lower.kernel.context import Context
 from kcc.lower.kernel.indices import ExpertIds, IndexVector
-from kcc.lower.problem.grouping import Batch, Offsets, Slots
+from kcc.lower.problem.grouping import Batch, Offsets, Slots, SortedSlots
 
 
 class Cursor(NamedTuple):
@@ -125,7 +125,6 @@ class _BySlots(Groups):
 
     def _expert(self, slot: Value) -> tuple[Value, Value]:
         build, grouping = self._build, self._context.plan.problem.grouping
-        assert isinstance(grouping, Slots)
         ids = ExpertIds(self._context, self._count, grouping.choices)
         key = ids.key(build.value("min", slot, self._m - 1))
         return build.value("min", key, self._count - 1), key < self._count
@@ -133,6 +132,7 @@ class _BySlots(Groups):
 
 _CODE: dict[type, Callable[[Context], Groups]] = {
     Offsets: _ByOffsets,
+    SortedSlots: _ByOffsets,
     Batch: _InBatch,
     Slots: _BySlots,
 }

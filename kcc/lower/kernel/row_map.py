@@ -6,7 +6,6 @@ from typing import NamedTuple
 from kcc.ir import Index, Value
 from kcc.lower.kernel.context import Context
 from kcc.lower.kernel.indices import IndexVector, Tokens
-from kcc.lower.problem.grouping import Slots
 
 NO_ROW = -1
 
@@ -23,7 +22,7 @@ class RowMap:
         grouping = context.plan.problem.grouping
         self._indices = (
             Tokens(grouping.choices)
-            if isinstance(grouping, Slots)
+            if grouping.implies_rows
             else IndexVector(context, f"{tensor}_rows")
         )
         self.row_count = context.parameters[f"{tensor}_row_count"]

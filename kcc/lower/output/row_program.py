@@ -6,6 +6,7 @@ window is whole. Otherwise it goes an element at a time, and touches nothing out
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -53,6 +54,10 @@ class Window(NamedTuple):
     """In place of that, if the lane holds them: from a site's offset, and a count."""
 
 
+Destinations = Callable[[Callable[[Value], None]], None]
+"""It writes code that visits each of several rows."""
+
+
 def aligned_parameter(
     expansion: Expansion, outputs: Sequence[Output], half_columns: Number
 ) -> Parameter:
@@ -92,8 +97,13 @@ class RowProgram:
         self._expansion, self._half_columns = expansion, half_columns
 
     def run(
-        self, windows: Sequence[Window], outputs: Sequence[Output], given: Mapping[str, Value] = {}
+        self,
+        windows: Sequence[Window],
+        outputs: Sequence[Output],
+        given: Mapping[str, Value] = {},
+        destinations: Destinations | None = None,
     ) -> None:
+        """With `destinations`, the results go to each of those rows, and not to the windows'."""
         frames, is_wide = self._frames(windows, outputs)
         stores = [
             _Store(
@@ -108,9 +118,15 @@ class RowProgram:
             for run in runs
         ]
 
-        def store(way: Callable[[_Store], None]) -> None:
+        def store_at(way: Callable[[_Store], None], row: Value | None = None) -> None:
             for each in stores:
-                way(each)
+                way(each if row is None else each.moved_to(row))
+
+        def store(way: Callable[[_Store], None]) -> None:
+            if destinations:
+                destinations(partial(store_at, way))
+            else:
+                store_at(way)
 
         self._build.branch(is_wide, partial(store, _Store.whole), partial(store, _Store.masked))
 
@@ -321,6 +337,12 @@ class _Store:
         self._dtype: DType = output.tensor.dtype
         self._size_bytes = len(values) * self._dtype.bits // 8
         self._words = encoded_words(values, self._dtype, frame.context.plan.target)
+
+    def moved_to(self, row: Value) -> "_Store":
+        moved = copy(self)
+        moved._frame = copy(self._frame)
+        moved._frame.window = self._frame.window._replace(row=row)
+        return moved
 
     def whole(self) -> None:
         if self._output.block > 1:

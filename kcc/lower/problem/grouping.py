@@ -17,6 +17,8 @@ class Grouping:
 
     count: int = 0
     """The length of B's leading axis, or 0 if it has none."""
+    choices: int = 1
+    """If it `implies_rows`, how many of the M rows each row of A gives."""
 
     indices: ClassVar[str] = ""
     """The tensor that says where the groups are."""
@@ -86,8 +88,6 @@ class Slots(Grouping):
     That needs no sorting, but an expert's weights are read again for each token that chose it.
     """
 
-    choices: int = 1
-
     indices = "expert_ids"
     implies_rows = True
 
@@ -96,6 +96,15 @@ class Slots(Grouping):
 
     def most_tile_rows(self, m: Number, span: int, each: int) -> Number:
         return m * each
+
+
+@dataclass(frozen=True)
+class SortedSlots(Offsets):
+    """Likewise sorted by expert, where A is prepared: once for a token, and put in all its rows."""
+
+    implies_rows = True
+    positions: ClassVar[str] = "positions"
+    """The array that has each slot's row, or -1 if its expert is not held."""
 
 
 def grouping_of(spec: Spec) -> Grouping:

@@ -92,8 +92,9 @@ class LayerSample:
             return [token * across + each for token in self._tokens for each in range(across)]
         if place >= route.matmul or not sorts(route):
             return range(clusters)
-        if place:  # It prepares A, a row for each workgroup, and those with an expert come first.
-            return range(min(clusters, held.sum() + 1))
+        if place:  # It prepares A. A workgroup has a token, or a row; those with experts are first.
+            tokens = np.flatnonzero(held.any(axis=1)).tolist()
+            return {*tokens, *range(min(clusters, held.sum() + 1))}
         # An offset that stays 0 leaves its group empty. The last workgroup takes the dropped slots.
         return {0, *self.ids[held].tolist(), clusters - 1}
 

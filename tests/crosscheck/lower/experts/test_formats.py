@@ -45,6 +45,9 @@ def test_it_verifies(target, format):
     [
         ("sm_90a", "fp8_ptpc", {"a": {"source": "bf16"}, "schedule": {"tile": [64, 256, 128]}}),
         ("sm_100a", "nvfp4", {}),
+        ("sm_100a", "nvfp4", {"a": {"source": "bf16"}}),
+        ("sm_100a", "mxfp8", {"a": {"source": "bf16"}}),
+        ("gfx950", "mxfp4", {"a": {"source": "bf16"}}),
         ("gfx942", "bf16", {"a": {"norm": {"eps": 1e-5}}, "schedule": {"split_k": 2}}),
     ],
 )
