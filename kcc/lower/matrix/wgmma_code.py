@@ -263,11 +263,8 @@ class Multiplier:
         """The new sum, and the token that says when it is ready."""
         build, tiling = self._build, self._tiling
         depths = range(start, start + round_depth(tiling), tiling.step_depth)
-        b = self._plan.problem.operands[1]
-        # Widening to fp8 takes nearly as long as multiplying, so each step overlaps the next's.
-        steps = 1 if b.wide and b.wide.bits == 8 else _STEPS_IN_A_BATCH
-        for first in range(0, len(depths), steps):
-            batch = depths[first : first + steps]
+        for first in range(0, len(depths), _STEPS_IN_A_BATCH):
+            batch = depths[first : first + _STEPS_IN_A_BATCH]
             operands = [self._operands(tiles, band, depth) for depth in batch]
             build.emit("wgmma.fence")
             for number, each in enumerate(operands, first):
