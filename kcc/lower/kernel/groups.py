@@ -5,6 +5,7 @@ Whatever its index tensor holds, a group's rows lie inside M and its matrix insi
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from kcc.ir import Index, Value
@@ -12,6 +13,9 @@ from kcc.ir.types import I32
 from kcc.lower.kernel.context import Context
 from kcc.lower.kernel.indices import ExpertIds, IndexVector
 from kcc.lower.problem.grouping import Batch, Offsets, Slots, SortedSlots
+
+_FEW_GROUPS, _STEPS_AT_ONCE = 8, 4
+"""A step to the next group is mostly waiting, for a load and a branch. Several can share that."""
 
 
 class Cursor(NamedTuple):
@@ -41,11 +45,19 @@ class Groups(ABC):
         def tile_end(cursor: Cursor) -> Value:
             return tiles_of(cursor) + cursor.first_tile
 
-        return self._build.repeat(
-            lambda each: self.is_live(each) & (tile_end(each) <= tile),
-            lambda each: Cursor(*self._following(each), tile_end(each)),
-            cursor,
-        )
+        def falls_short(cursor: Cursor) -> Value:
+            return self.is_live(cursor) & (tile_end(cursor) <= tile)
+
+        def advance(cursor: Cursor, steps: int) -> Cursor:
+            """To the first of the next few groups that does not fall short, or else the last."""
+            near = Cursor(*self._following(cursor), tile_end(cursor))
+            if steps == 1:
+                return near
+            choose = partial(self._build.select, falls_short(near))
+            return Cursor(*map(choose, advance(near, steps - 1), near))
+
+        steps = _STEPS_AT_ONCE if self._count > _FEW_GROUPS else 1
+        return self._build.repeat(falls_short, partial(advance, steps=steps), cursor)
 
     @abstractmethod
     def of_row(self, row: Value) -> tuple[Index, Value]:
