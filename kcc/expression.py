@@ -102,8 +102,16 @@ def formulas(expressions: Sequence[Expression]) -> Callable[[Mapping[str, int]],
     """As `formula`, for several at once."""
     if len(expressions) > 1 and all(isinstance(each, str) for each in expressions):
         return operator.itemgetter(*expressions)
-    parts = [formula(each) for each in expressions]
-    return lambda variables: tuple([part(variables) for part in parts])
+    constants = [each if isinstance(each, int) else 0 for each in expressions]
+    others = [(at, formula(it)) for at, it in enumerate(expressions) if not isinstance(it, int)]
+
+    def values(variables: Mapping[str, int]) -> tuple[int, ...]:
+        found = constants.copy()
+        for place, value_of in others:
+            found[place] = value_of(variables)
+        return tuple(found)
+
+    return values
 
 
 def variables_of(expression: Expression) -> Iterator[str]:

@@ -14,7 +14,7 @@ from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from ctypes import POINTER, Structure, c_char, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, ClassVar
 
 from kcc.errors import LaunchError
@@ -170,19 +170,18 @@ class CudaDevice(GpuDevice):
         return CudaFunction(self, handle, kernel)
 
     def tensor_map_encoder(self, view: TiledView) -> Callable[[int], bytes]:
-        rank, data_type = len(view.extents), DATA_TYPE_OF_BYTES[view.element_bytes]
-        layout = (
-            _as_array("Q", view.extents),
-            _as_array("Q", view.strides_bytes),
-            _as_array("I", view.box),
-            _UNIT_STEPS,
-            CU_TENSOR_MAP_INTERLEAVE_NONE,
-            SWIZZLE_OF_BYTES[view.swizzle_bytes],
-            CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-            if view.fetches_ahead
-            else CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
+        element_bytes, _, extents, strides_bytes, box, swizzle_bytes, fetches_ahead = view
+        rank, data_type = len(extents), DATA_TYPE_OF_BYTES[element_bytes]
+        try:  # ctypes passes bytes by address, and its own arrays take much longer to make.
+            layout = (
+                array("Q", extents).tobytes(),
+                array("Q", strides_bytes).tobytes(),
+                array("I", box).tobytes(),
+                *_map_options(swizzle_bytes, fetches_ahead),
+            )
+        except OverflowError:
+            sizes = f"{list(extents)} by strides of {list(strides_bytes)} in boxes of {list(box)}"
+            raise LaunchError(f"a tensor map cannot hold {sizes}") from None
         encode_tiled = self.driver.library.cuTensorMapEncodeTiled
 
         def encode(address: int) -> bytes:
@@ -194,21 +193,27 @@ class CudaDevice(GpuDevice):
                     self.driver.call("cuTensorMapEncodeTiled", *arguments)
             return storage.raw[start : start + SLOT_BYTES]
 
+        if not (self._is_blackwell and view.span_bytes < _SMALL_VIEW_BYTES):
+            return encode
+
         def encode_and_mend(address: int) -> bytes:
             encoded = bytearray(encode(address))
             encoded[_FAULTY_BYTE] &= ~(1 << _FAULTY_BIT)
             return bytes(encoded)
 
-        is_faulty = self._is_blackwell and view.span_bytes < _SMALL_VIEW_BYTES
-        return encode_and_mend if is_faulty else encode
+        return encode_and_mend
 
 
-def _as_array(code: str, values: Sequence[int]) -> bytes:
-    """ctypes passes bytes by address, and its own arrays take several times as long to make."""
-    try:
-        return array(code, values).tobytes()
-    except OverflowError:
-        raise LaunchError(f"a tensor map cannot hold {list(values)}") from None
+@cache
+def _map_options(swizzle_bytes: int, fetches_ahead: bool) -> tuple[object, ...]:
+    """The last five arguments of `cuTensorMapEncodeTiled`."""
+    return (
+        _UNIT_STEPS,
+        CU_TENSOR_MAP_INTERLEAVE_NONE,
+        SWIZZLE_OF_BYTES[swizzle_bytes],
+        CU_TENSOR_MAP_L2_PROMOTION_L2_256B if fetches_ahead else CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
 
 
 class CudaFunction:

@@ -6,7 +6,7 @@ launches it, so a kernel in the simulator gets the very arguments that it would 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kcc.runtime.artifact import Artifact
 
@@ -29,8 +29,7 @@ class Tensor:
     """Whatever keeps the memory alive."""
 
 
-@dataclass(frozen=True)
-class TiledView:
+class TiledView(NamedTuple):
     """A manifest's `TensorMap` with its expressions evaluated. Axes are innermost first."""
 
     element_bytes: int

@@ -149,7 +149,7 @@ class SimulatedDriver:
         return tensor_map.encode(view)
 
     def tensor_map_encoder(self, view: TiledView) -> Callable[[int], bytes]:
-        return lambda address: self.encode_tensor_map(replace(view, address=address))
+        return lambda address: self.encode_tensor_map(view._replace(address=address))
 
     def allocate(self, size_bytes: int, stream: int) -> int:
         """A workspace full of 0xFF, which is NaN. This thread's launches reach it until `free`."""
@@ -191,7 +191,7 @@ class SimulatedDriver:
                 view = TiledView(array.itemsize, tensor.address, *layout, argument.swizzle_bytes)
                 if argument.padded_fp4:
                     extents = 2 * view.extents[0], *view.extents[1:]
-                    view = replace(view, element_bytes=tensor_map.PADDED_FP4, extents=extents)
+                    view = view._replace(element_bytes=tensor_map.PADDED_FP4, extents=extents)
                 packed.append(self.encode_tensor_map(view))
             else:
                 packed.append(tensor.address.to_bytes(8, "little"))

@@ -1,6 +1,5 @@
 """The simulated driver: what it refuses, where it puts arrays, and what it records."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -38,7 +37,7 @@ def test_tensor_maps_follow_the_real_rules(change, rule):
     device = SimulatedDriver("sm_90a").device(0)
     assert len(device.encode_tensor_map(VIEW)) == 128
     with pytest.raises(LaunchError, match=f"would refuse .*: .*{rule}"):
-        device.encode_tensor_map(replace(VIEW, **change))
+        device.encode_tensor_map(VIEW._replace(**change))
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ class RecordingDriver:
         return {each.symbol: self._function(each.symbol) for each in artifact.manifest.kernels}
 
     def tensor_map_encoder(self, view):
-        return lambda address: self.views.append(replace(view, address=address)) or b"T" * 128
+        return lambda address: self.views.append(view._replace(address=address)) or b"T" * 128
 
     def allocate(self, size_bytes, stream):
         return 2**40
