@@ -23,7 +23,7 @@ from kcc.lower.search.tuned import covers
 MAX_KERNELS = 8
 MAX_KERNELS_OF_A_LAYER = 12
 """Where N is fixed, a kernel can be made to fill the card for a range of M, so more of them pay."""
-MAX_KERNELS_OF_A_TIMED_LAYER = 32
+MAX_KERNELS_OF_A_TIMED_LAYER = 40
 """With K fixed too, no groups, and a model that tells plans a few percent apart, yet more do."""
 _CAUTION_REGISTERS = 16
 _FINEST_ROWS, _FINEST_SHARE = 8, 64

@@ -21,9 +21,11 @@ from kcc.lower.search.cost import Cost
 from kcc.lower.symbolic import K, M, N, Number, expression
 
 _WORTHWHILE_GAIN = 0.001
+_TIMED_GAIN = 0.0003
+"""A fitted model tells plans a percent or two apart, so smaller gains are real."""
 _HOPEFUL = 1.05
 """Under a fitted model, a plan competes only if it is this near the best on some shape."""
-_PAINFUL_LOSS = 0.05
+_PAINFUL_LOSS = 0.02
 """Losing this much on a shape counts double, and more counts for more still."""
 _STEPS = 2**20
 """Logarithms are rounded to these, so that no machine's last bits can change a choice."""
@@ -46,7 +48,7 @@ def cover(plans: Sequence[Plan], shapes: Sequence[Shape], limit: int) -> tuple[P
     hopeful = np.flatnonzero((behind.min(1) <= _HOPEFUL) | (limit == 1))
     losses = np.log(behind[hopeful])
     losses += losses**2 / _PAINFUL_LOSS
-    return tuple(plans[hopeful[it]] for it in _least_rows(losses, weights, limit))
+    return tuple(plans[hopeful[it]] for it in _least_rows(losses, weights, limit, _TIMED_GAIN))
 
 
 def evaluated(cycles: Number, shapes: ArrayLike) -> Any:
@@ -61,12 +63,9 @@ def cheapest_rows(cycles: Sequence[Any], limit: int) -> list[int]:
     return _least_rows(np.log(cycles), np.ones(len(cycles[0])), limit)
 
 
-def _least_rows(losses: Any, weights: Any, limit: int) -> list[int]:
+def _least_rows(losses: Any, weights: Any, limit: int, gain: float = _WORTHWHILE_GAIN) -> list[int]:
     # These are whole numbers, so their sums are exact in any order.
-    terms, worthwhile = (
-        np.rint(losses * _STEPS) * weights,
-        _WORTHWHILE_GAIN * _STEPS * weights.sum(),
-    )
+    terms, worthwhile = np.rint(losses * _STEPS) * weights, gain * _STEPS * weights.sum()
 
     def sums_beside(others: list[int]) -> Any:
         return np.minimum(terms, terms[others].min(0, initial=np.inf)).sum(1)
