@@ -228,8 +228,6 @@ class Tma(RingCopy):
         if gathers:
             message = context.lane * self.service_warps + warp
             leader = message.equals(0)
-        # Finding a tile takes time, which overlaps the previous kernel unless it reads indices.
-        reads_indices = gathers or bool(context.plan.problem.grouping.count)
         # A barrier counts what lands, whoever sent it, and the zeros beyond a tensor's edge too.
         whole_bytes = sum(map(_landing_bytes, streams)) * context.tiling.pair_size
 
@@ -249,15 +247,13 @@ class Tma(RingCopy):
                 if gathers:
                     sends[0](k_tile, place.stage)
 
-            if not reads_indices:
-                context.start_after_previous_kernel(allow_next=False)
             return ring.fill(item.k, place, fill_stage)
 
-        if reads_indices:
-            context.start_after_previous_kernel(allow_next=False)
         with build.when(None if gathers else build.value("elect")):
             place = work.for_each_to_load(load_tile, ring.first_to_fill(), leader)
-            if schedule.early_trips:  # Sooner, the next kernel's fetch would hold up this one's.
+            if (
+                schedule.early_trips
+            ):  # Only now, or the next kernel's early fetch would be too early.
                 build.emit("grid.allow_next")
             ring.retire(place)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from math import log2, sqrt
 from typing import TypeVar
 
-from kcc.ir import Value
+from kcc.ir import Index, Value
 from kcc.lower.kernel.context import Context, Item, KRange
 from kcc.lower.kernel.groups import Cursor, Groups, groups_of
 
@@ -52,6 +52,9 @@ class Work(ABC):
 
     def initialise(self) -> None:  # noqa: B027
         """One thread runs this at the kernel's start."""
+
+    def look_ahead(self, loads: Value) -> None:  # noqa: B027
+        """All threads run this at the kernel's start. `loads` picks those of `for_each_to_load`."""
 
     def first_item(self) -> Item:
         """Only where there are no groups, so that no memory is read to find it."""
@@ -114,11 +117,37 @@ class SingleTile(Work):
 class Persistent(Work):
     """Each cluster strides through the tiles, however small the grid is."""
 
+    _first_corner: tuple[Index, Index] | None = None
+
+    def look_ahead(self, loads: Value) -> None:
+        """Finding a tile takes divisions, for which the first load need not wait."""
+        if not self._groups:
+            find = self._corner_of
+            self._first_corner = self._build.branch(
+                loads, lambda: find(self._cluster()), lambda: (0, 0)
+            )
+
+    def for_each_to_load(
+        self, body: Callable[[Item, State], State], state: State, leader: Value | None
+    ) -> State:
+        if not (known := self._first_corner):
+            return self.for_each(body, state)
+        build, first = self._build, self._cluster()
+
+        def visit(tile: Value, state: State) -> State:
+            corner = build.branch(tile.equals(first), lambda: known, lambda: self._corner_of(tile))
+            row, column = map(build.lift, corner)
+            return body(Item(row, column, 0, self._whole.row_end, self.k), state)
+
+        return build.loop(
+            first, self._count, self._stride(), visit, state, name="tile", never_empty=True
+        )
+
     def for_each(
         self, body: Callable[[Item, State], State], state: State, in_turns: bool = False
     ) -> State:
         context, tiling, build = self._context, self._context.tiling, self._build
-        first, stride = self._cluster(), build.value("workgroups") // tiling.cluster_size
+        first, stride = self._cluster(), self._stride()
         in_turns &= tiling.turns > 1
         if in_turns:
             first, stride = first + context.turn * stride, stride * tiling.turns
@@ -138,3 +167,9 @@ class Persistent(Work):
 
         start = first, self._seek(groups, groups.before_first(), first), state
         return build.repeat(lambda progress: groups.is_live(progress[1]), visit_and_seek, start)[2]
+
+    def _stride(self) -> Value:
+        return self._build.value("workgroups") // self._context.tiling.cluster_size
+
+    def _corner_of(self, tile: Value) -> tuple[Index, Index]:
+        return self._item(tile, self._whole)[:2]

@@ -24,10 +24,7 @@ class Specialised(Pipeline):
     loops_over_tiles = True
 
     def __init__(self, matrix: RingMatrix, copies: Sequence[RingCopy]) -> None:
-        """The first copy gets the first service warp, and the matrix part the next.
-
-        That copy must itself wait for the stream's previous kernel, as late as it can.
-        """
+        """The first copy gets the first service warp, and the matrix part the next."""
         self.matrix, self.copies = matrix, copies
         self.roles = copies[0], matrix, *copies[1:]
 
@@ -60,12 +57,11 @@ class SpecialisedLoop:
 
     def run(self, initialise: Callable[[], None], compute: Callable[[Any], None]) -> None:
         context, build, budget = self._context, self._build, self._context.plan.registers
-        allows_next = self._set_up(initialise)
+        self._set_up(initialise)
 
         def math_warps() -> None:
             if budget.rebalances:
                 build.emit("registers.grow", count=budget.limit)
-            context.start_after_previous_kernel(allows_next)
             compute(self._first_place())
 
         def service_warps() -> None:
@@ -89,9 +85,9 @@ class SpecialisedLoop:
             copy.initialise(self._context)
         self._matrix.initialise(sum(copy.arrivals(self._context.plan) for copy in self._copies))
 
-    def _set_up(self, initialise: Callable[[], None]) -> bool:
-        """It returns whether the next kernel may start as soon as the previous one has ended."""
+    def _set_up(self, initialise: Callable[[], None]) -> None:
         context, build = self._context, self._build
+        self._work.look_ahead(self._is_in(context.plan.warps.roles[self._copies[0].name]))
         with build.when(context.thread.equals(0)):
             self._initialise()
             self._work.initialise()
@@ -99,7 +95,7 @@ class SpecialisedLoop:
             build.emit("mbarrier.publish")  # Also without a cluster, as DeepGEMM does.
         self._matrix.open()
         allow_later = [copy.start_early(context, self._work) for copy in self._copies]
-        return not any(allow_later)
+        context.start_after_previous_kernel(allow_next=not any(allow_later))
 
     def _serve(self) -> None:
         context, ring, work = self._context, self._ring, self._work
@@ -109,8 +105,6 @@ class SpecialisedLoop:
         }
         for name, warps in context.plan.warps.roles.items():
             with self._build.when(self._is_in(warps)):
-                if name != self._copies[0].name:
-                    context.start_after_previous_kernel(allow_next=False)
                 roles[name](context.warp - warps.start)
 
     def _is_in(self, warps: range) -> Value:
