@@ -1,8 +1,8 @@
 """Copies by `cp.async`: every lane moves 16 bytes at a time, from any address to any address.
 
 So gathered rows and the halves of a gate need nothing special. Whatever part of a chunk lies
-beyond K is not read, and becomes zeros. A row beyond M or N repeats the tile's first.
-A stream's copies for a layer form one group.
+beyond K is not read, and becomes zeros. A row beyond M or N repeats the tile's first, unless the
+tile is low. A stream's copies for a layer form one group.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,11 +16,28 @@ from kcc.lower.interfaces import StepCopier, StepCopy
 from kcc.lower.kernel import Context, Item
 from kcc.lower.kernel.steps import Move
 from kcc.lower.layouts import CHUNK_BYTES, TRANSPOSED_BYTES
-from kcc.lower.plan import Feed, Memory, Options, Pins, Plan, Rules, Stream, Tiling
+from kcc.lower.plan import (
+    Constants,
+    Feed,
+    LaunchCycles,
+    Memory,
+    Options,
+    Pins,
+    Plan,
+    Rules,
+    Stream,
+    Tiling,
+    Workload,
+)
 from kcc.lower.plan.parameters import require
 from kcc.lower.problem import Problem
-from kcc.lower.symbolic import K, at_most
+from kcc.lower.symbolic import K, at_most, ceil_div
 from kcc.manifest import Requirement
+
+_LOW_ROWS = 64
+"""Nearly all of such a tile may be missing. Repeating one row that often costs an H100 a tenth."""
+_REPEATED_LINE_CYCLES = 4
+"""That is what it comes to for each line, since every unit asks L2 for the same one."""
 
 
 class AsyncLanes(StepCopy):
@@ -47,11 +64,24 @@ class AsyncLanes(StepCopy):
         yield require(at_most(K, most), f"k must be at most {most:,}")
 
     def registers(self, tiling: Tiling, memory: Memory) -> int:
-        """Each piece has an address."""
-        return sum(2 * stream.pieces for stream in memory.streams)
+        """Each piece has an address. The first of each stream is among the spare registers."""
+        return sum(2 * (stream.pieces - 1) for stream in memory.streams)
+
+    def launch_cycles(self, plan: Plan, constants: Constants, workload: Workload) -> LaunchCycles:
+        stream, height = plan.streams[0], plan.schedule.tile[0]
+        if _skips_rows(stream) or plan.problem.grouping.is_uneven:
+            return LaunchCycles()
+        lines = (ceil_div(workload.m, height) * height - workload.m) * stream.tile.panels
+        return LaunchCycles(added=workload.trips * lines * _REPEATED_LINE_CYCLES)
 
     def code(self, context: Context, item: Item) -> StepCopier:
         return _Copier(context, item)
+
+
+def _skips_rows(stream: Stream) -> bool:
+    """Other missing rows reach only sums that are never stored, and need no predicate each."""
+    is_low = not stream.operand.axis and stream.tile.rows <= _LOW_ROWS
+    return is_low or stream.operand.gathered or stream.is_transposed
 
 
 class _Piece(NamedTuple):
@@ -106,14 +136,7 @@ class _Copier:
             left_bytes = view.row_bytes - first_byte - piece.byte
             is_inside = left_bytes > 0
             size = size if stream.is_transposed else build.value("min", left_bytes, size)
-        # Other missing rows reach only sums that are never stored, and need no predicate each.
-        size = build.select(
-            piece.exists & is_inside
-            if stream.operand.gathered or stream.is_transposed
-            else is_inside,
-            size,
-            0,
-        )
+        size = build.select(piece.exists & is_inside if _skips_rows(stream) else is_inside, size, 0)
         address = build.value("offset", piece.address, view.distance_bytes(first_byte))
         start = (
             stage * stream.stage_bytes + stream.start_bytes + move.panel * stream.tile.panel_bytes

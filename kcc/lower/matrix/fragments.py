@@ -125,8 +125,12 @@ class Fragments(FragmentsInRegisters, StepMatrix):
 
     def families_for_few_tiles(self, problem: Problem) -> Iterator[Family]:
         """Their trips are short, so it takes a deep ring to keep enough bytes in flight."""
+        ring = {"load": ("dma", "register"), "stages": (4, 3, 2)}
         for family in super().families_for_few_tiles(problem):
-            yield Family({}, {**family.favoured, "load": ("dma", "register"), "stages": (4, 3, 2)})
+            yield Family({}, {**family.favoured, **ring})
+        if problem.target.card.cache_domains == 1:  # Else their many partial sums cross dies.
+            tiles = [(128, n, problem.line_depth) for n in (64, 128)]
+            yield Family({}, {"tile": tiles, **ring})
 
     def step_rows(self, schedule: Schedule) -> int:
         sides = zip(schedule.tile, schedule.warps, _partitions(schedule), strict=False)

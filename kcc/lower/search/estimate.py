@@ -79,7 +79,8 @@ class Estimate:
         start = self._start_cycles() - sum((each.saved for each in of_parts), 0)
         if constants.underfilled_cycles:
             could_fill = at_most(units * _LEAST_SHARE_OF_B, n * k)
-            is_underfilled = at_most(4 * tiles + 1, 3 * units) * could_fill
+            # No kernel was chosen to fill a larger card, and one that does so may be a bad one.
+            is_underfilled = at_most(4 * tiles + 1, 3 * minimum(units, card.units)) * could_fill
             start += is_underfilled * (constants.underfilled_cycles + worst // 2)
         return worst + (shares + gap) // 100 + start + sum((each.added for each in of_parts), 0)
 
