@@ -1,27 +1,31 @@
-"""Fit the cost model's constants to the times of `python -m bench.survey`. It needs no GPU.
+"""Fit the cost model to the times of `python -m bench.survey`. It needs no GPU.
 
 The model mostly has to rank the plans of one case, so most of each case's mean error is forgiven.
 A plan counts for more the nearer it is to the fastest, whether on the card or in the model. The
 method is Gauss-Newton on logarithms, reweighted so that outliers count for little.
+
+`bench.boosting` then learns corrections for what the formula misses.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import click
 import numpy as np
 
 from bench import survey
+from bench.boosting import boosted
 from bench.cases import Case
 from bench.layers import is_held_out
 from kcc.bundling.pool import usable_cores
 from kcc.expression import Expression, array_operators, evaluate_once
-from kcc.lower.plan import Constants
+from kcc.lower.plan import Constants, Plan
 from kcc.lower.problem import state_problem
-from kcc.lower.search import h100_constants
+from kcc.lower.search import corrections, h100_constants
 from kcc.lower.search.candidates import candidates
 from kcc.lower.search.cost import Cost
 from kcc.lower.symbolic import K, M, N, Symbolic, expression
@@ -55,6 +59,7 @@ START = Constants(
     stored_line_percent=330,
     stored_row_percent=58,
     hidden_store_percent=70,
+    drain_stall_percent=30,
     activation_percent=5,
     peer_line_percent=900,
     exchange_cycles=350,
@@ -69,10 +74,13 @@ START = Constants(
     ragged_result_percent=15,
     crossing_percent=20,
     lone_crossing_percent=12,
+    drifting_crossing_percent=25,
     last_tile_percent=70,
+    cache_bytes_per_cycle=56,
     product_percent=8,
     loaded_bytes_per_cycle=320,
     a_load_percent=90,
+    a_multicast_percent=77,
     multicast_percent=77,
     paired_percent=90,
     start_cycles=2600,
@@ -82,6 +90,7 @@ START = Constants(
     last_store_percent=50,
     last_drain_percent=100,
     early_gain_cycles=340,
+    early_loss_cycles=150,
     fill_percent=200,
     tail_percent=20,
     handshake_cycles=60,
@@ -93,17 +102,22 @@ _ORDINARY_US = 1.5
 """What the ordinary kernel takes by itself."""
 _STEP, _LONGEST_STEP, _PULL = 0.08, 0.4, 0.0002
 _NEAR, _NOISE, _FORGIVEN = 0.08, 0.015, 0.7
+_FOLDS = 4
 _NAMES = [name for name, value in START._asdict().items() if value]
 _OPERATORS = array_operators(np)
 
 
 @cache
+def _plan(kind: Case, schedule: str) -> Plan:
+    spec = survey.open_spec(kind, schedule)
+    return candidates(state_problem(spec), spec.schedule.given())[0]
+
+
+@cache
 def _cycles(kind: Case, schedule: str) -> Expression:
     """Of the sizes and the constants."""
-    spec = survey.open_spec(kind, schedule)
-    plan = candidates(state_problem(spec), spec.schedule.given())[0]
     unknown = Constants(**{name: Symbolic(name) for name in _NAMES})
-    return expression(Cost(plan, unknown).cycles(M, N, K, CARD.units))
+    return expression(Cost(_plan(kind, schedule), unknown).cycles(M, N, K, CARD.units))
 
 
 def _log_us(values, kernels):
@@ -114,6 +128,12 @@ def _log_us(values, kernels):
         for key, shapes in kernels
     ]
     return np.log(np.hstack(cycles) / CARD.clock_mhz)
+
+
+def _features(kernels):
+    """For each kernel, with an element for each of its shapes."""
+    found = [corrections.features(_plan(*key), *shapes.T) for key, shapes in kernels]
+    return [dict(zip(each, np.broadcast_arrays(*each.values()), strict=True)) for each in found]
 
 
 class Times:
@@ -138,6 +158,23 @@ class Times:
 
     def modelled(self, values):
         return np.hstack(list(self._pool.map(partial(_log_us, values), self._batches)))
+
+    def under(self, constants):
+        return self.modelled(np.array([[getattr(constants, name) for name in _NAMES]]))[0]
+
+    @cached_property
+    def features(self):
+        found = [each for batch in self._pool.map(_features, self._batches) for each in batch]
+        return {name: np.hstack([each[name] for each in found]) for name in found[0]}
+
+    def trees(self, modelled, chosen):
+        """From those times that are `chosen`."""
+        behind = np.minimum(self.behind(self.log_us), self.behind(modelled))
+        weights = self.shared_out(1 / (1 + (behind / _NEAR) ** 2))
+        errors = (self.log_us - modelled) * corrections.WHOLE
+        features = {name: values[chosen] for name, values in self.features.items()}
+        cases = np.unique(self._cases[chosen], return_inverse=True)[1]
+        return boosted(features, errors[chosen], weights[chosen], cases)
 
     def behind(self, log_us):
         """How far each is from the fastest of its case."""
@@ -180,9 +217,24 @@ def fit(times: Times, rounds: int = ROUNDS) -> Constants:
     )
 
 
-def report(times: Times, constants: Constants) -> str:
+def is_dense(times: Times):
+    return np.array([each.case.groups == 1 for each in times.trials])
+
+
+def cross_validated(times: Times, modelled):
+    """Each layer's times, corrected by trees that were learnt without it."""
+    layers = [each.case.shape[1:] for each in times.trials]
+    folds = np.unique(layers, axis=0, return_inverse=True)[1] % _FOLDS
+    corrected, dense = modelled.copy(), is_dense(times)
+    for fold in range(_FOLDS):
+        forest = corrections.Forest(times.trees(modelled, dense & (folds != fold)))
+        rises = forest.thousandths(times.features) * (dense & (folds == fold))
+        corrected += np.log1p(rises / corrections.WHOLE)
+    return corrected
+
+
+def report(times: Times, modelled) -> str:
     """The time of the model's choice ÷ that of the fastest. Noise alone makes that about 1.01."""
-    (modelled,) = times.modelled(np.array([[getattr(constants, name) for name in _NAMES]]))
     losses, by_spec = times.behind(times.log_us), defaultdict(dict)
     for at in np.flatnonzero(times.behind(modelled) == 0):
         case = times.trials[at].case
@@ -208,14 +260,17 @@ def module_text(constants: Constants) -> str:
 
 @click.command(help=__doc__)
 @click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--write", is_flag=True, help="Put the constants into kcc's source.")
+@click.option("--write", is_flag=True, help="Put the constants and the trees into kcc's source.")
 def main(files: tuple[Path, ...], write: bool) -> None:
     with ProcessPoolExecutor(usable_cores()) as pool:
         times = Times([it for path in files or [survey.TIMES] for it in survey.read(path)], pool)
         constants = fit(times)
-        print(module_text(constants), report(times, constants), sep="\n")
+        modelled = times.under(constants)
+        trees = times.trees(modelled, is_dense(times))
+        print(module_text(constants), report(times, cross_validated(times, modelled)), sep="\n")
     if write:
         Path(h100_constants.__file__).write_text(module_text(constants))
+        corrections.TREES.write_text("[\n" + ",\n".join(map(json.dumps, trees)) + "\n]\n")
 
 
 if __name__ == "__main__":

@@ -27,10 +27,11 @@ def source_hash() -> str:
 
 
 def _modules(folder: str) -> Iterator[str]:
-    """Only what Python could import: not bytecode, nor an editor's backups."""
+    """What Python could import, and the data beside it: not bytecode, nor an editor's backups."""
     for item in sorted(os.scandir(_PACKAGE / folder), key=lambda item: item.name):
-        if item.name.removesuffix(".py").isidentifier() and item.name != "__pycache__":
-            if item.is_dir():
+        stem, _, suffix = item.name.partition(".")
+        if stem.isidentifier() and item.name != "__pycache__":
+            if item.is_dir() and not suffix:
                 yield from _modules(f"{folder}{item.name}/")
-            elif item.name.endswith(".py"):
+            elif suffix in ("py", "json"):
                 yield folder + item.name

@@ -77,15 +77,7 @@ class Tma(RingCopy):
         )
 
     def keys_for_sharing(self, plan: Plan, stages: int) -> Pins:
-        """Fetching early pays only for a kernel that is slower than memory, as one that widens is.
-
-        It also delays the next kernel, which keeps that one's workgroups from crowding a unit.
-        Tall tiles, and those of one warpgroup, lose more after an ordinary kernel than they gain.
-        """
-        problem = plan.problem
-        suits = plan.schedule.tile[0] <= _FEW_ROWS and plan.tiling.math_warps > SCHEDULERS_PER_UNIT
-        gains = problem.operands[1].widened and not problem.grouping.count and suits
-        return {"early_trips": stages} if gains else {}
+        return {"early_trips": stages} if _gains_by_fetching_early(plan) else {}
 
     def key_rules(self, problem: Problem, schedule: Schedule) -> Rules:
         yield (
@@ -156,8 +148,11 @@ class Tma(RingCopy):
         if plan.target.card.fills_slowly and makes_zeros(tiling, b):
             limits.append(workload.trips * _edge_cycles(tiling, constants, 1, workload.n))
         saved: Number = 0
-        if plan.schedule.early_trips:  # With more tiles, the late ones crowd the first free units.
+        if trips := plan.schedule.early_trips:
+            # With more tiles, the late ones crowd the first free units.
             saved = at_most(workload.tiles, workload.units) * constants.early_gain_cycles
+            if not (_gains_by_fetching_early(plan) or plan.problem.preparation):
+                saved -= trips * constants.early_loss_cycles
         return LaunchCycles(tuple(limits), saved)
 
     def fallback(self, plan: Plan, alone: bool) -> Pins:
@@ -286,6 +281,17 @@ def tma_for(problem: Problem, keys: Pins, runs_program: bool) -> type[Tma]:
     if (runs_program or problem.promotion_depth) and m * n > _MOST_SUMS_BESIDE_A_SPREAD:
         return Tma if problem.instruction.scales else NarrowSpreadTma
     return SpreadTma
+
+
+def _gains_by_fetching_early(plan: Plan) -> bool:
+    """It pays only for a kernel that is slower than memory, as one that widens is.
+
+    It also delays the next kernel, which keeps that one's workgroups from crowding a unit.
+    Tall tiles, and those of one warpgroup, lose more after an ordinary kernel than they gain.
+    """
+    problem = plan.problem
+    suits = plan.schedule.tile[0] <= _FEW_ROWS and plan.tiling.math_warps > SCHEDULERS_PER_UNIT
+    return problem.operands[1].widened and not problem.grouping.count and suits
 
 
 def _messages(stream: Stream) -> int:

@@ -107,6 +107,8 @@ class Constants(NamedTuple):
     """Hundredths of a cycle, for each 128 bytes and for each row of a buffer."""
     hidden_store_percent: Number = 0
     """Of a store that the next tile hides, the least that a tile then takes."""
+    drain_stall_percent: Number = 0
+    """Of a store that drains beside the next tile, how long it holds up that tile's loads."""
     activation_percent: Number = 0
     """Hundredths of a cycle, for each element."""
     peer_line_percent: Number = 0
@@ -133,17 +135,22 @@ class Constants(NamedTuple):
     crossing_percent: Number = 0
     lone_crossing_percent: Number = 0
     """What B costs in addition if many clusters, or many lone workgroups, read each line."""
+    drifting_crossing_percent: Number = 0
+    """Likewise for lone workgroups with groups, whose tiles differ and so fall out of step."""
     last_tile_percent: Number = 0
     """Of what a tile takes beside its trips, what follows the last load."""
 
+    cache_bytes_per_cycle: Number = 0
+    """What L2 can give each unit, once the loads that are shared have been discounted as below."""
     # Energy.
     product_percent: Number = 0
     """Of the multiplies' time, if all units shared them evenly."""
     loaded_bytes_per_cycle: Number = 0
     a_load_percent: Number = 0
+    a_multicast_percent: Number = 0
     multicast_percent: Number = 0
     paired_percent: Number = 0
-    """These three are of a load of B: one of A, one that is multicast, and one that two merge."""
+    """Of a load of B: one of A, plain or multicast; one that is multicast; one that two merge."""
 
     # A launch.
     start_cycles: Number = 0
@@ -156,6 +163,8 @@ class Constants(NamedTuple):
     fill_percent: Number = 0
     """Hundredths of a cycle for each KiB of B in the ring, whose first stages all wait together."""
     early_gain_cycles: Number = 0
+    early_loss_cycles: Number = 0
+    """For each trip that is fetched early, by a plan that has nothing to gain by it."""
     reduction_cycles: Number = 0
     """For the second kernel of an ordered split."""
     underfilled_cycles: Number = 0

@@ -12,7 +12,7 @@ A constant may be symbolic too, which is how the fit tries many values at once.
 from kcc.lower.layouts import LINE_BYTES
 from kcc.lower.parts import parts_of
 from kcc.lower.plan import Constants, Plan, Workload
-from kcc.lower.symbolic import Number, at_most, blend, ceil_div, maximum, minimum
+from kcc.lower.symbolic import Number, blend, ceil_div, maximum, minimum
 
 _SECTOR_BYTES = 32
 """Rows that start in the middle of an L2 sector take twice as long to load."""
@@ -44,6 +44,7 @@ class Fitted:
         drain = sum(each.drain for each in costs)
         self._last_store += drain * constants.last_drain_percent // 100
         self._least_tile += drain
+        self._stall = drain * constants.drain_stall_percent // 100
         self._tile = constants.overlapped_tile_cycles if is_hidden else store
         self._tile += sum(each.tile_work + each.tile_wait for each in costs)
 
@@ -57,8 +58,10 @@ class Fitted:
 
         busy = self._busy_cycles(workload) - sum((each.skipped for each in of_parts), 0)
         busy = maximum(busy, *(it for each in of_parts for it in each.limits))
+        loaded_bytes = self._loaded_bytes(workload, rows, k)
+        busy = blend(busy, loaded_bytes // constants.cache_bytes_per_cycle)
         total = blend(busy, self._memory_cycles(workload, rows, k))
-        total += self._energy_cycles(workload, rows, k) + self._launch_cycles(workload)
+        total += self._energy_cycles(workload, loaded_bytes, k) + self._launch_cycles(workload)
         return total + sum((it.added for it in of_parts), 0) - sum((it.saved for it in of_parts), 0)
 
     def _slots(self, units: Number, resident: int) -> Number:
@@ -83,8 +86,8 @@ class Fitted:
         wait = trips * (self._trip_wait * constants.waiting_percent // 100)
         beside = self._tile + refill
         if self._resident == 1:
-            each = maximum(blend(work, wait), self._least_tile) + beside
-            return self._turns_percent(tiles, slots) * each // 100 - refill
+            each = maximum(blend(work, wait), self._least_tile) + beside + self._stall
+            return self._turns_percent(tiles, slots) * each // 100 - refill - self._stall
         full_round = blend(self._resident * work, wait) + beside
         if self._grouping.is_uneven:
             full_rounds = (self._turns_percent(tiles, slots) - 100) * full_round // 100
@@ -106,6 +109,13 @@ class Fitted:
             else constants.crowding_percent
         )
 
+    def _crossing_percent(self) -> Number:
+        if self._tiling.cluster_size > 1:
+            return self._constants.crossing_percent
+        if self._grouping.is_uneven:
+            return self._constants.drifting_crossing_percent
+        return self._constants.lone_crossing_percent
+
     def _memory_cycles(self, workload: Workload, rows: Number, k: Number) -> Number:
         problem, constants, (m, n, units, tiles, *_) = self._plan.problem, self._constants, workload
         a_bits, b_bits = (each.dtype.bits for each in problem.operands)
@@ -115,8 +125,7 @@ class Fitted:
         out_bits = n * problem.epilogue.tensor.dtype.bits * out_percent // 100
         # L2 has two halves, and a line of B that both need must cross between them.
         readers = ceil_div(rows, self._grouping.used(m) * self._plan.schedule.cluster[0])
-        is_clustered = self._tiling.cluster_size > 1
-        crossing = constants.crossing_percent if is_clustered else constants.lone_crossing_percent
+        crossing = self._crossing_percent()
         b_percent = 100 + crossing - crossing // readers
         bits = m * self._grouping.planes * (k * a_bits + out_bits)
         bits += self._grouping.used(m) * (n * k * b_bits // 100) * b_percent
@@ -127,18 +136,25 @@ class Fitted:
         late = 0 if self._grouping.is_uneven else idle_percent * constants.uneven_percent // 100
         return cycles * (100 + late) // 100 + self._tile * constants.last_tile_percent // 100
 
-    def _energy_cycles(self, workload: Workload, rows: Number, k: Number) -> Number:
-        plan, constants, (m, n, units, tiles, _, trips) = self._plan, self._constants, workload
-        products = m * self._grouping.planes * n * k // plan.problem.instruction.products_per_cycle
+    def _loaded_bytes(self, workload: Workload, rows: Number, k: Number) -> Number:
+        """By an average unit. Neighbours that ask for the same line at once share one load."""
+        plan, constants = self._plan, self._constants
         (a_bytes, b_bytes), (down, across) = self._trip_bytes, plan.schedule.cluster
-        a_percent = constants.multicast_percent if across > 1 else 100
+        a_percent = constants.a_multicast_percent if across > 1 else constants.a_load_percent
         b_percent: Number = constants.multicast_percent if down > 1 else 100
-        if self._tiling.cluster_size == 1:
-            b_percent = 100 - at_most(2, rows) * (100 - constants.paired_percent)
-        trip_bytes = a_bytes * a_percent * constants.a_load_percent // 100 + b_bytes * b_percent
+        if self._tiling.cluster_size == 1 and not self._grouping.is_uneven:
+            b_percent = 100 - rows // 2 * 2 * (100 - constants.paired_percent) // rows
+        trip_bytes = a_bytes * a_percent + b_bytes * b_percent
         trip_bytes *= 1 + minimum(k // 8 * plan.problem.operands[0].dtype.bits % _SECTOR_BYTES, 1)
-        loads = tiles * trips * (trip_bytes // constants.loaded_bytes_per_cycle)
-        return (products * constants.product_percent + loads) // (100 * units)
+        return workload.tiles * workload.trips * (trip_bytes // 100) // workload.units
+
+    def _energy_cycles(self, workload: Workload, loaded_bytes: Number, k: Number) -> Number:
+        constants, instruction = self._constants, self._plan.problem.instruction
+        products = workload.m * self._grouping.planes * workload.n * k
+        multiplying = products // instruction.products_per_cycle * constants.product_percent
+        return (
+            multiplying // (100 * workload.units) + loaded_bytes // constants.loaded_bytes_per_cycle
+        )
 
     def _launch_cycles(self, workload: Workload) -> Number:
         constants = self._constants

@@ -17,6 +17,7 @@ from kcc.lower.plan.registers import SPARE_REGISTERS
 from kcc.lower.problem import Extent, Problem, Shape, state_problem
 from kcc.lower.problem.grouping import Grouping
 from kcc.lower.search.candidates import FEWEST_SPARE_REGISTERS, candidates, known_pins, legal_plans
+from kcc.lower.search.cost import is_timed_layer
 from kcc.lower.search.families import families, plans_of
 from kcc.lower.search.tuned import covers
 
@@ -52,7 +53,7 @@ def choose_plans(
     samples = _samples(problem)
     shapes = [each for each in samples if not any(covers(it, each) for it in measured)]
     most = MAX_KERNELS_OF_A_LAYER if problem.extents["n"].fixed else MAX_KERNELS
-    most = MAX_KERNELS_OF_A_TIMED_LAYER if _is_timed_layer(problem) else most
+    most = MAX_KERNELS_OF_A_TIMED_LAYER if is_timed_layer(problem) else most
     chosen = _best(competitors(problem, pins, failed, memo), pins, shapes or samples[-1:], most)
     needs = [_fallback(plan, pins) for plan in chosen]
     if not all(needs):
@@ -102,11 +103,6 @@ def _fallback(plan: Plan, pins: Pins) -> dict[str, object]:
     return {key: value for each in wishes for key, value in each.items() if key not in pins}
 
 
-def _is_timed_layer(problem: Problem) -> bool:
-    is_fixed = all(problem.extents[name].fixed for name in "nk")
-    return is_fixed and problem.target.card.is_timed and not problem.grouping.count
-
-
 def _every_m(extent: Extent) -> list[int]:
     """Each comes as often as it should count, which is evenly on a log scale."""
     low, high = (max(1, min(max(end, extent.minimum), extent.maximum)) for end in _USUAL["m"])
@@ -116,7 +112,7 @@ def _every_m(extent: Extent) -> list[int]:
 
 
 def _samples(problem: Problem) -> list[Shape]:
-    if _is_timed_layer(problem):
+    if is_timed_layer(problem):
         rows, columns, depth = problem.extents.values()
         return [(each, columns.maximum, depth.maximum) for each in _every_m(rows)]
     free = [name for name, extent in problem.extents.items() if extent.fixed is None]
