@@ -18,6 +18,12 @@ _ROW_EFFORT = 2**23
 """To prepare one row of A, or to finish its split, in the units of `Tiling.effort`."""
 
 
+def dealt_to(tile: int) -> int:
+    """With groups on AMD's cards, each die in turn takes as many tiles as there are dies."""
+    lap, within = divmod(tile, DIES**2)
+    return lap * DIES**2 + within % DIES * DIES + within // DIES
+
+
 class AstrayError(Exception):
     """The clusters that were chosen for a case's `columns` did not write them all."""
 
@@ -35,6 +41,7 @@ class Sample:
     route: Route
     takeovers: int = 0
     """How many sampled clusters one of them should be able to cancel."""
+    has_dies: bool = False
     matmul_clusters: int = 0
     """How many its grid has. A batch must know that before the first launch."""
     tiles: int = 0
@@ -54,11 +61,17 @@ class Sample:
         if self.launches == self.route.matmul + 1:
             teams, chosen = self._choose(clusters)
             chunks = range(self.tiling.chunks(self.case.shape))
-            return [chunk * teams + team for team in chosen for chunk in chunks]
+            return [chunk * teams + self._dealt(team) for team in chosen for chunk in chunks]
         if not self.tiling.batch:
             return range(clusters)
         size = clusters // self.tiling.batch
         return [plane * size + each for plane in self._planes() for each in range(size)]
+
+    def _dealt(self, tile: int) -> int:
+        """Its team. Only whole laps of the tiles that every call launches are dealt out."""
+        tiling, rows = self.tiling, -(-self.case.shape[0] // self.tiling.span[0])
+        launched = rows * tiling.columns(self.case) * (tiling.batch or bool(tiling.groups))
+        return dealt_to(tile) if self.has_dies and tile < launched - launched % DIES**2 else tile
 
     @property
     def _plane_effort(self) -> int:

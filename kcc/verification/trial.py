@@ -153,10 +153,11 @@ class Trial:
     def _simulate(self, route: Route, tiling: Tiling, workgroups: int) -> Outcome:
         case, kernels = self._case, tuple(each.symbol for each in route.launches)
         takeovers = stealing.takeovers(self._artifact, route, case)
-        sample = it if (it := Sample(case, tiling, route, takeovers)).is_needed else None
+        target = self._artifact.manifest.target
+        offered = Sample(case, tiling, route, takeovers, has_dies=not target.startswith("sm_"))
+        sample = offered if offered.is_needed else None
         # A sampled workgroup must not have more than its share of tiles.
         units = max(self._units, workgroups) if sample else self._units
-        target = self._artifact.manifest.target
         if sample and tiling.batch:
             self._launch(route, idle := SimulatedDriver(target, units=units, sample=lambda _: ()))
             sample.matmul_clusters = idle.launches[route.matmul].clusters

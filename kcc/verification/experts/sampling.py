@@ -22,17 +22,11 @@ from kcc.verification.experts.routing import dropped, is_held
 from kcc.verification.indices import Integers
 from kcc.verification.judging import Window
 from kcc.verification.results import Result
-from kcc.verification.sampling import DIES
+from kcc.verification.sampling import dealt_to
 
 _WARP_EFFORT = 2**20
 """For one warp of a kernel that multiplies nothing, in the units of `Tiling.effort`."""
 _MOST_TOKENS, _MOST_GROUPS = 6, 3
-
-
-def _dealt_to(tile: int) -> int:
-    """In a large grid on AMD's cards, each die in turn takes as many tiles as there are dies."""
-    lap, within = divmod(tile, DIES**2)
-    return lap * DIES**2 + within % DIES * DIES + within // DIES
 
 
 class LayerSample:
@@ -106,7 +100,7 @@ class LayerSample:
         ]
         chosen += range(self._groups * columns, teams)[:1]  # One that has no tile.
         if self._has_dies:  # Either cluster may have the tile, and a further tile does no harm.
-            dealt = (it for it in map(_dealt_to, chosen) if it < teams)
+            dealt = (it for it in map(dealt_to, chosen) if it < teams)
             chosen = sorted({*chosen, *dealt})
         return [chunk * teams + team for team in chosen for chunk in range(chunks)]
 

@@ -13,6 +13,7 @@ from tests.support.batches import BATCH, assert_batch_verifies, batched
 from tests.support.checks import assert_passes
 from tests.support.pairwise import each_pair
 from tests.support.reference import ALL
+from tests.support.specs import changed
 
 targets = pytest.mark.parametrize("target", ["sm_90a", "gfx950"])
 M, N, K = 5, 16, 32
@@ -139,3 +140,12 @@ def test_a_sample_in_panels_follows_the_batch(monkeypatch, counts):
     assert right.ok and right.sample, right
     (wrong,) = run_cases(miswired(artifact, "b.stride0", 0), [case]).outcomes
     assert wrong.sample and "results are wrong" in wrong.faults[0]
+
+
+def test_a_sample_finds_its_tiles_where_dies_take_them_in_turn():
+    artifact = build(changed(batched("gfx950"), shape={"batch": 70}))
+    case = Case((3, 8, 32), most_effort=2**22, counts=(1,) * 20 + (0,) * 50)
+    (right,) = run_cases(artifact, [case]).outcomes
+    assert right.ok and right.sample, right
+    (wrong,) = run_cases(miswired(artifact, "b.stride0", 0), [case]).outcomes
+    assert "results are wrong" in wrong.faults[0]
