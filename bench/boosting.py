@@ -17,13 +17,13 @@ _DOUBT = 12
 _STEPS = 1024
 
 
-def boosted(features, errors, weights, cases, count=TREES) -> list[Tree]:
+def boosted(features, errors, weights, cases) -> list[Tree]:
     """All are arrays with an element for each time. `errors` are in thousandths."""
     errors, weights = np.rint(errors), np.rint(weights / weights.mean() * _STEPS) + 1
     limits = {name: _limits(values) for name, values in features.items()}
     bins = {name: np.searchsorted(limits[name], values) for name, values in features.items()}
     trees = []
-    for _ in range(count):
+    for _ in range(TREES):
         means = np.bincount(cases, errors * weights) // np.bincount(cases, weights)
         left = np.clip(errors - means[cases], -_LARGEST_ERROR, _LARGEST_ERROR) * weights
         numbers, questions = np.zeros(len(errors), int), []

@@ -4,11 +4,10 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from bench import fit, survey
+from bench import boosting, fit, survey
 from bench.cases import Case
 from bench.layers import LINEARS, is_held_out
 from kcc.lower.search.cost import Cost
@@ -49,8 +48,7 @@ def pool():
 
 
 def errors(times, constants):
-    (modelled,) = times.modelled(np.array([[getattr(constants, it) for it in fit._NAMES]]))
-    return abs(modelled - times.log_us)
+    return abs(times.under(constants) - times.log_us)
 
 
 def test_the_fit_evaluates_the_formula_that_the_planner_does(trials, pool):
@@ -95,3 +93,19 @@ def test_the_fit_refuses_a_held_out_layer(trials, tmp_path):
 def test_the_survey_draws_no_held_out_layer():
     layers = list(survey.draw(seed=0, layers_per_share=100))
     assert len(layers) > 100 and not any(is_held_out(it.n, it.k) for it in layers)
+
+
+def test_trees_learn_what_the_formula_misses_on_unseen_layers(trials, pool, monkeypatch):
+    def slowed(trial):
+        """One schedule is a fifth slower, but only with several rows of tiles."""
+        is_slow = trial.schedule == SCHEDULES[2] and trial.case.m > 64
+        return trial._replace(back_to_back_us=trial.back_to_back_us * (1 + is_slow / 5))
+
+    def misplaced(modelled):
+        is_near = times.behind(modelled) < 0.3
+        return abs(times.behind(modelled) - times.behind(times.log_us))[is_near].mean()
+
+    monkeypatch.setattr(boosting, "TREES", 25)
+    times = fit.Times(list(map(slowed, trials)), pool)
+    modelled = times.under(TRUE)
+    assert misplaced(fit.cross_validated(times, modelled)) < misplaced(modelled) / 2

@@ -85,8 +85,13 @@ def test_another_llvm_misses(spec, monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "old", "new"),
-    [("toolchain", "", ""), ("toolchain", "(12, 9)", "(12, 8)"), ("assemble", '"-v"', '"-g"')],
-    ids=["nothing", "code", "a flag of ptxas"],
+    [
+        ("emit/toolchain.py", "", ""),
+        ("emit/toolchain.py", "(12, 9)", "(12, 8)"),
+        ("emit/assemble.py", '"-v"', '"-g"'),
+        ("lower/search/h100_trees.json", "rows", "tiles"),
+    ],
+    ids=["nothing", "code", "a flag of ptxas", "the cost model's data"],
 )
 def test_a_copy_of_kcc_hits_unless_its_code_differs(spec, tmp_path, module, old, new):
     copy = tmp_path / "install" / "kcc"
@@ -97,7 +102,7 @@ def test_a_copy_of_kcc_hits_unless_its_code_differs(spec, tmp_path, module, old,
         return json.loads(run_kcc("compile", spec, "--json", env=environment).stdout)["cached"]
 
     assert not cached(copy.parent)
-    source = copy / "emit" / f"{module}.py"
+    source = copy / module
     source.write_text(source.read_text().replace(old, new))
     (copy / "emit" / ".#toolchain.py").symlink_to("an editor's lock")
     assert cached(copy.parent.rename(tmp_path / "elsewhere")) == (old == new)
