@@ -72,12 +72,10 @@ def _assemble(spec: Spec, tuning: Sequence[TunedCase]) -> tuple[Call, Code]:
         new = [each for each in call.chosen if (each.suffix, each.plan.schedule) not in tried]
         tried |= {(each.suffix, each.plan.schedule) for each in new}
         # The newcomers go first, so that a fault of theirs does not cost the others another build.
-        trials = [(new, list(_owners(new)))] * (
-            attempts_left > 0 and 0 < len(new) < len(call.chosen)
-        )
+        trials = [new] * (attempts_left > 0 and 0 < len(new) < len(call.chosen))
         try:
-            for chosen, kernels in *trials, (call.chosen, _all(call)):
-                code = assemble(kernels, target)
+            for chosen in *trials, call.chosen:
+                code = assemble(list(_owners(new)) if chosen is new else _all(call), target)
                 if faults := _faults(chosen, code):
                     break
         except OrderError as error:
