@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kcc.lower.parts import parts_of
 from kcc.lower.plan import Plan
 from kcc.lower.symbolic import Number, at_most
 
@@ -67,7 +68,7 @@ def features(plan: Plan, m: Any, n: Any, k: Any) -> dict[str, Any]:
         "stages": schedule.stages,
         "ring_kib": schedule.stages * plan.memory.stage_bytes // 1024,
         "pieces": plan.memory.staging.pieces,
-        "early": bool(schedule.early_trips),
+        "early": any(part.fetches_early(plan) for part in parts_of(plan).all),
         "down": down,
         "across": across,
         "chunks": schedule.split_k,
