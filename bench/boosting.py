@@ -1,7 +1,7 @@
 """Learn the trees of `kcc.lower.search.corrections`, by gradient boosting.
 
 Each tree is fitted to what those before it leave, and only a part of it is kept. Only differences
-between the plans of one case count. All sums are of integers, so any machine finds the same trees.
+between the plans of one case count. All sums are of integers, so their order changes nothing.
 """
 
 import numpy as np

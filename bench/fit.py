@@ -169,8 +169,7 @@ class Times:
 
     def trees(self, modelled, chosen):
         """From those times that are `chosen`."""
-        behind = np.minimum(self.behind(self.log_us), self.behind(modelled))
-        weights = self.shared_out(1 / (1 + (behind / _NEAR) ** 2))
+        weights = self.weights(np.minimum(self.behind(self.log_us), self.behind(modelled)))
         errors = (self.log_us - modelled) * corrections.WHOLE
         features = {name: values[chosen] for name, values in self.features.items()}
         cases = np.unique(self._cases[chosen], return_inverse=True)[1]
@@ -186,8 +185,9 @@ class Times:
         totals = np.bincount(self._cases, terms * weights) / np.bincount(self._cases, weights)
         return totals[self._cases]
 
-    def shared_out(self, weights):
-        """So that every case counts alike."""
+    def weights(self, behind):
+        """Plans near the fastest count for most, and every case counts alike."""
+        weights = 1 / (1 + (behind / _NEAR) ** 2)
         return weights / np.bincount(self._cases, weights)[self._cases] / (self._cases.max() + 1)
 
 
@@ -203,7 +203,7 @@ def fit(times: Times, rounds: int = ROUNDS) -> Constants:
         misplaced = np.abs(times.behind(times.log_us) - times.behind(base)) * np.exp(
             -behind / _NOISE
         )
-        weights = times.shared_out(1 / (1 + (behind / _NEAR) ** 2)) * (1 + misplaced / _NOISE)
+        weights = times.weights(behind) * (1 + misplaced / _NOISE)
         errors, *slopes = (
             it - _FORGIVEN * times.case_means(it, weights) for it in (base - times.log_us, *slopes)
         )

@@ -12,16 +12,20 @@ from kcc.verification.intervals import Array
 from kcc.verification.judging import Judge, Window
 from kcc.verification.operands import Operands
 
-DIES = 8
+_DIES = 8
 """AMD's cards deal workgroups to this many, so the last tile may go to the end of a full round."""
 _ROW_EFFORT = 2**23
 """To prepare one row of A, or to finish its split, in the units of `Tiling.effort`."""
 
 
+def has_dies(target: str) -> bool:
+    return not target.startswith("sm_")
+
+
 def dealt_to(tile: int) -> int:
     """With groups on AMD's cards, each die in turn takes as many tiles as there are dies."""
-    lap, within = divmod(tile, DIES**2)
-    return lap * DIES**2 + within % DIES * DIES + within // DIES
+    lap, within = divmod(tile, _DIES**2)
+    return lap * _DIES**2 + within % _DIES * _DIES + within // _DIES
 
 
 class AstrayError(Exception):
@@ -71,7 +75,7 @@ class Sample:
         """Its team. Only whole laps of the tiles that every call launches are dealt out."""
         tiling, rows = self.tiling, -(-self.case.shape[0] // self.tiling.span[0])
         launched = rows * tiling.columns(self.case) * (tiling.batch or bool(tiling.groups))
-        return dealt_to(tile) if self.has_dies and tile < launched - launched % DIES**2 else tile
+        return dealt_to(tile) if self.has_dies and tile < launched - launched % _DIES**2 else tile
 
     @property
     def _plane_effort(self) -> int:
@@ -101,7 +105,7 @@ class Sample:
         if teams >= spans:
             wanted = max(wanted, 1 + self.takeovers)
         others = random.Random(str(shape)).sample(range(busy), min(wanted, busy))
-        edges = (busy - 1, (busy // DIES * DIES - 1) % busy, 0) if busy else ()
+        edges = (busy - 1, (busy // _DIES * _DIES - 1) % busy, 0) if busy else ()
         chosen = list(dict.fromkeys([*edges, *others]))[: max(wanted, len(set(edges[:2])))]
         chosen = chosen if self.case.most_effort else chosen[:1]
         if self.case.columns and not self.takeovers:

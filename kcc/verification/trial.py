@@ -25,7 +25,7 @@ from kcc.verification.matrices import Panels
 from kcc.verification.operands import Operands, is_free_form, make_operands
 from kcc.verification.panels import lazy_argument
 from kcc.verification.report import DeviceName, Outcome
-from kcc.verification.sampling import Sample
+from kcc.verification.sampling import Sample, has_dies
 
 _MOST_WHOLE_VALUES = 2**24
 """A larger B is made in panels, where it may be."""
@@ -154,7 +154,7 @@ class Trial:
         case, kernels = self._case, tuple(each.symbol for each in route.launches)
         takeovers = stealing.takeovers(self._artifact, route, case)
         target = self._artifact.manifest.target
-        offered = Sample(case, tiling, route, takeovers, has_dies=not target.startswith("sm_"))
+        offered = Sample(case, tiling, route, takeovers, has_dies(target))
         sample = offered if offered.is_needed else None
         # A sampled workgroup must not have more than its share of tiles.
         units = max(self._units, workgroups) if sample else self._units

@@ -22,7 +22,7 @@ from kcc.verification.experts.routing import dropped, is_held
 from kcc.verification.indices import Integers
 from kcc.verification.judging import Window
 from kcc.verification.results import Result
-from kcc.verification.sampling import dealt_to
+from kcc.verification.sampling import dealt_to, has_dies
 
 _WARP_EFFORT = 2**20
 """For one warp of a kernel that multiplies nothing, in the units of `Tiling.effort`."""
@@ -35,7 +35,7 @@ class LayerSample:
     def __init__(self, manifest: Manifest, route: Route, case: Case, ids: Integers) -> None:
         (_, n, k), experts = case.shape, manifest.spec["experts"]
         self._route, self._count, self._launches = route, experts["count"], 0
-        self._has_dies = not manifest.target.startswith("sm_")
+        self._has_dies = has_dies(manifest.target)
         self._places = route.matmul, route.second_matmul
         self._tilings = [Tiling.of(manifest, route, each) for each in self._places]
         self._shapes = (1, first_matmul(manifest.spec)[1], k), (1, n, experts["width"])
