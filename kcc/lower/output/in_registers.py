@@ -8,9 +8,10 @@ That takes a fraction of the time of `rows`, but the code is repeated for every 
 loads must stay in registers. So it is for short programs, whose inputs are the same in each window.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
+from itertools import product
 
 from kcc.dtypes import DType
 from kcc.errors import SpecError
@@ -26,7 +27,7 @@ from kcc.lower.plan import Array, Constants, Cycles, Memory, Parameter, Pins, Pl
 from kcc.lower.plan.parameters import parameters_of
 from kcc.lower.problem import Epilogue, Problem
 from kcc.lower.problem.epilogue import Staged, loads_in
-from kcc.lower.problem.expansion import QUAD_LANES, Expansion, Read, Wanted, expand_in_quads
+from kcc.lower.problem.expansion import QUAD_LANES, Edge, Expansion, Read, Wanted, expand_in_quads
 from kcc.targets.facts import SCHEDULERS_PER_UNIT
 
 _MOST_TERMS_PER_SUM = 12
@@ -160,6 +161,12 @@ def _program(tiling: Tiling) -> Expansion:
     return expansion
 
 
+def _parts_tiles(edge: Edge, tiling: Tiling) -> bool:
+    """Whether no warp's tile lies across it. A split's sums would not all fit in registers."""
+    is_plain = tiling.problem.halves == tiling.cluster_chunks == 1
+    return is_plain and edge.column % tiling.warp_tile[1] == 0
+
+
 class _Finisher(Stager):
     def __init__(self, context: Context, locate: Locate) -> None:
         super().__init__(context, locate)
@@ -174,6 +181,23 @@ class _Finisher(Stager):
         self._loaded = dict(zip(rows, self._program.load(windows), strict=True))
 
     def store(self, corner: Item, values: WarpTile, stores: Stores) -> Stores:
+        """If the program treats whole tiles in two ways, each way gets code of its own."""
+        tiling = self._tiling
+        edge = next((it for it in self._expansion.edges() if _parts_tiles(it, tiling)), None)
+        if not edge:
+            return self._store_knowing({}, corner, values, stores)
+        sums = {each: values(*each) for each in product(*tiling.footprint.offsets)}
+
+        def store(holds: bool) -> Callable[[], Stores]:
+            known = {edge.term: holds}
+            return partial(self._store_knowing, known, corner, lambda *at: sums[at], stores)
+
+        is_before = corner.column < int(edge.column)
+        return self._build.branch(is_before, store(edge.holds_before), store(not edge.holds_before))
+
+    def _store_knowing(
+        self, known: Mapping[int, bool], corner: Item, values: WarpTile, stores: Stores
+    ) -> Stores:
         width, outputs = self._expansion.window, self._context.plan.problem.epilogue.outputs
         terms = {
             it.site.offset + at: term
@@ -187,7 +211,7 @@ class _Finisher(Stager):
                 return [values(row, start + site_offset + each) for each in range(length)]
 
             window = self._window(corner, row, corner.column + start)._replace(own=own)
-            return self._program.finish(window, self._loaded[row], outputs)
+            return self._program.finish(window, self._loaded[row], outputs, known)
 
         def value(row: int, column: int) -> Value:
             return finished(row, column - column % width)(terms[column % width])

@@ -153,11 +153,18 @@ class RowProgram:
         return [{it: found[source(at, it), it] for it in loads} for at in range(len(frames))]
 
     def finish(
-        self, window: Window, loaded: Mapping[Read, list[Value]], outputs: Sequence[Output]
+        self,
+        window: Window,
+        loaded: Mapping[Read, list[Value]],
+        outputs: Sequence[Output],
+        known: Mapping[int, bool],
     ) -> Callable[[int], Value]:
-        """Store every output but the first. Other terms wait until needed, to spare registers."""
+        """Store every output but the first. Other terms wait until needed, to spare registers.
+
+        `known` has the outcome of some comparisons, by the numbers of their terms.
+        """
         (frame,), _ = self._frames([window], outputs)
-        term = self._evaluator(frame, loaded, {})
+        term = self._evaluator(frame, loaded, {}, known)
         for output, runs in list(zip(outputs, self._expansion.results, strict=True))[1:]:
             for run in runs:
                 _Store(frame, output, run, list(map(term, run.terms)), True).masked()
@@ -201,7 +208,11 @@ class RowProgram:
             yield list(map(term, range(len(self._expansion.terms))))
 
     def _evaluator(
-        self, frame: "_Frame", loaded: Mapping[Read, list[Value]], given: Mapping[str, Value]
+        self,
+        frame: "_Frame",
+        loaded: Mapping[Read, list[Value]],
+        given: Mapping[str, Value],
+        known: Mapping[int, bool] = {},
     ) -> Callable[[int], Value]:
         """It writes a term's code when first asked for it."""
         build, lane = self._build, self._context.lane
@@ -226,6 +237,8 @@ class RowProgram:
                     value = given[name]
                 case Site():
                     value = frame.column(term).to(F32)
+                case Call("where", (condition, chosen, otherwise)) if condition in known:
+                    value = value_of(chosen if known[condition] else otherwise)
                 case Call(function, arguments):
                     value = FUNCTIONS[function].emit(*map(value_of, arguments))
                 case Pick(bit, (first, second)):

@@ -14,7 +14,7 @@ The result is a list of *terms*, each one number, and each after those that it u
 prices that list, and `kcc.lower.output.row_program` turns it into code.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd
@@ -120,6 +120,14 @@ class Run(NamedTuple):
     terms: tuple[int, ...]
 
 
+class Edge(NamedTuple):
+    """A term that only says on which side of a column it is, such as `column < 5120`."""
+
+    term: int
+    column: float
+    holds_before: bool
+
+
 @dataclass(frozen=True)
 class Expansion:
     window: int
@@ -133,6 +141,14 @@ class Expansion:
     def loaded_values(self) -> int:
         """From global memory."""
         return sum(each.length for each in self.reads if each.tensor)
+
+    def edges(self) -> Iterator[Edge]:
+        for number, term in enumerate(self.terms):
+            if isinstance(term, Call) and term.function in ("less", "at_least"):
+                match [self.terms[each] for each in term.arguments]:
+                    case Site(by_runs=0, half=0), Constant(spelt):
+                        if 0 <= (column := float.fromhex(spelt)) <= _EXACT_COLUMNS:
+                            yield Edge(number, column, term.function == "less")
 
 
 def expand(results: Sequence[Wanted], widths: Widths) -> Expansion:

@@ -39,6 +39,11 @@ AT_HAND = {
     "int8 by tensor": wide({"out": {"dtype": "int8", "scale": "tensor"}}, 80),
     "a batch in mxfp8": wide({"out": {"dtype": "fp8_e4m3", "scale": "mx"}}, shape={"batch": 2}),
     "an edge inside a window": wide(program("out = where(column < 40, block_max(acc, 32), acc)")),
+    "an edge between tiles": wide(program("out = where(column < 64, block_max(acc, 32), acc)")),
+    "an edge between warps, which is also a number": wide(
+        program("late = column >= 32\nout = where(late, acc, block_max(acc, 32)) + late"),
+        warps=[4, 2],
+    ),
 }
 OUT_OF_REACH = {
     "swapped": wide(ROPE, tile=[16, 64, 16], warps=[1, 4], swap=True),
@@ -61,6 +66,12 @@ def test_a_short_program_stays_in_registers(name):
 @pytest.mark.parametrize("name", OUT_OF_REACH)
 def test_any_other_goes_by_rows(name):
     assert store_of(OUT_OF_REACH[name]) == "store_by_rows"
+
+
+@pytest.mark.parametrize(("edge", "copies"), [(64, 2), (128, 2), (32, 1), (64.5, 1)])
+def test_an_edge_between_tiles_gives_each_side_its_own_code(edge, copies):
+    spec = wide(program(f"out = where(column < {edge}, block_max(acc, 32), acc)"))
+    assert build(spec).assembly.count("cp.async.bulk.commit_group") == copies
 
 
 @pytest.mark.parametrize("trips", [1, 4, 5, 8, 9])
