@@ -68,6 +68,7 @@ START = Constants(
     last_wave_percent=50,
     crowding_percent=25,
     early_crowding_percent=25,
+    packed_percent=20,
     uneven_percent=14,
     memory_percent=97,
     result_percent=30,
@@ -100,6 +101,8 @@ START = Constants(
 ROUNDS = 14
 _ORDINARY_US = 1.5
 """What the ordinary kernel takes by itself."""
+_SHARE_AFTER_KCC = 0.25
+"""One of the four matmuls in a transformer's block directly follows another."""
 _STEP, _LONGEST_STEP, _PULL = 0.08, 0.4, 0.0002
 _NEAR, _NOISE, _FORGIVEN = 0.08, 0.015, 0.7
 _FOLDS = 4
@@ -151,10 +154,15 @@ class Times:
         )
         numbers = {case: at for at, case in enumerate(dict.fromkeys(it.case for it in self.trials))}
         self._cases = np.array([numbers[it.case] for it in self.trials])
-        # In a model, a matmul follows one of kcc's kernels about as often as it does another's.
-        self.log_us = np.log(
-            [(own + other - _ORDINARY_US) / 2 if other else own for _, _, own, other in self.trials]
-        )
+        self.log_us = np.log(self._usual_us())
+
+    def _usual_us(self):
+        """A mean over what a kernel may follow. Where that was not timed, it matters little."""
+        own, ordinary, after_kcc = np.array([it[2:] for it in self.trials]).T
+        ordinary = np.where(ordinary, ordinary - _ORDINARY_US, own)
+        # The earlier kernel's own time depends on what is left in L2, so only differences count.
+        after_kcc = np.where(after_kcc, own - self.behind(own) + self.behind(after_kcc), own)
+        return (own + ordinary) / 2 * (1 - _SHARE_AFTER_KCC) + after_kcc * _SHARE_AFTER_KCC
 
     def modelled(self, values):
         return np.hstack(list(self._pool.map(partial(_log_us, values), self._batches)))
@@ -175,11 +183,11 @@ class Times:
         cases = np.unique(self._cases[chosen], return_inverse=True)[1]
         return boosted(features, errors[chosen], weights[chosen], cases)
 
-    def behind(self, log_us):
+    def behind(self, times):
         """How far each is from the fastest of its case."""
         least = np.full(self._cases.max() + 1, np.inf)
-        np.minimum.at(least, self._cases, log_us)
-        return log_us - least[self._cases]
+        np.minimum.at(least, self._cases, times)
+        return times - least[self._cases]
 
     def case_means(self, terms, weights):
         totals = np.bincount(self._cases, terms * weights) / np.bincount(self._cases, weights)

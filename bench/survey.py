@@ -47,8 +47,12 @@ class Trial(NamedTuple):
     schedule: str
     """As JSON."""
     back_to_back_us: float
-    after_ordinary_us: float
-    """0 for a long kernel, to which it makes little difference."""
+    after_ordinary_us: float = 0
+    after_kcc_us: float = 0
+    """After a different kernel of kcc's. Only its differences within a case mean anything.
+
+    These two are 0 for a long kernel, to which they make little difference.
+    """
 
 
 def open_spec(case: Case, schedule: str) -> kcc.Spec:

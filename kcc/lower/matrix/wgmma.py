@@ -145,9 +145,10 @@ class Wgmma(RingMatrix):
         grouping, height = plan.problem.grouping, plan.schedule.tile[0]
         if not (skips_empty_bands(plan.tiling) and grouping.is_uneven):
             return LaunchCycles()
-        halves = grouping.usual_tile_rows(workload.m, height // 2, 1) * workload.tile_columns
+        # An empty tile that only fills up a cluster saves nothing, since it waits for the others.
+        whole, halves = (grouping.usual_tile_rows(workload.m, height // it, 1) for it in (1, 2))
         each = multiply_cycles(plan.tiling) * constants.skipped_percent // 200
-        empty_halves = maximum(2 * workload.tiles - halves, 0)
+        empty_halves = maximum(2 * whole - halves, 0) * workload.tile_columns
         return LaunchCycles(skipped=empty_halves * workload.trips * each // workload.units)
 
     def code(self, context: Context, ring: Ring) -> RingMultiplier:

@@ -20,7 +20,9 @@ _TALL_HEIGHTS = (96, 160, 192, 256)
 _LOW_HEIGHTS = (8, 16, 24, 32, 48, 64)
 """Of a layer's swapped tiles, those that may share a unit."""
 _WIDENED_DEPTHS = (128, 256)
-_ALONE, _DOWN = ((1, 1),), ((1, 1), (2, 1))
+_ALONE, _DOWN, _FOURS = ((1, 1),), ((1, 1), (2, 1)), ((2, 2), (4, 1), (1, 4))
+_MOST_COLUMNS_FOR_FOURS = 3072
+"""Only small tiles fill the card with so few, and those wait for L2 unless many share each load."""
 
 
 def usual_tiles(problem: Problem, fine: bool) -> Iterator[Tile]:
@@ -44,7 +46,9 @@ def swapped_tiles(problem: Problem) -> Iterator[Tile]:
 
 def families(problem: Problem) -> Iterator[Family]:
     sides = [(128, 128), (128, 176), (128, 192), (256, 96)]
-    sides += [(192, 128)] * (_is_layer(problem) or not problem.epilogue.is_copy)  # For whole heads.
+    # It suits whole heads, but has no registers left for scales or a bias.
+    is_bare = _is_layer(problem) and not problem.epilogue.early_loads
+    sides += [(192, 128)] * (is_bare or not problem.epilogue.is_copy)
     sides += [(128, n) for n in (96, 112, 144, 160, 208) if _is_layer(problem)]
     yield Family({"ping_pong": True}, {"tile": [(*it, problem.line_depth) for it in sides]})
     if not problem.operands[1].widened:
@@ -65,6 +69,11 @@ def families_for_few_tiles(problem: Problem) -> Iterator[Family]:
         widths = (32, 64, 96, 128, 192, 256) if is_layer else (32, 64, 128, 256)
         tiles = list(product((64, 128, 192) if is_layer else (64, 128), widths, depths))
         yield Family({}, {"tile": tiles, "cluster": _DOWN}, is_usual=True)
+        if is_layer and problem.extents["n"].maximum <= _MOST_COLUMNS_FOR_FOURS:
+            tiles = list(product([128], (48, 64, 80, 96), [line]))
+            yield Family({}, {"tile": tiles, "cluster": _FOURS}, may_split=False)
+            tiles = list(product(range(80, 129, 16), [64], [line]))
+            yield _swapped(tiles, _FOURS)._replace(may_split=False)
         heights = _LOW_HEIGHTS if is_layer else (8, 16, 32)
         yield _swapped(product(heights, (64, 128), depths), _ALONE, (1, 2) if is_layer else (2,))
     if not (is_layer or (widened and problem.extents["n"].fixed)):
@@ -72,11 +81,24 @@ def families_for_few_tiles(problem: Problem) -> Iterator[Family]:
     if problem.promotion_depth and not widened:
         return  # Swapped, a lane would need a scale of A for every other sum.
     step = 8 if is_layer else 32
-    tall = product(range(32, 257, step), (64, 128, 192, 256), depths)
+    tall = (
+        (m, n, k)
+        for n, k in product((64, 128, 192, 256), depths)
+        for m in range(32, _tallest_swapped(problem, n) + 1, step)
+    )
     tiles = [(m, n, k) for m, n, k in tall if k == depths[0] or m + n * (not widened) <= 160]
     yield _swapped(tiles, ((1, 1), (2, 1), (1, 2)))._replace(may_split=False)
     # A warp with two bands has no registers left to add up a split.
     yield _swapped((it for it in tiles if it[0] % 16 == 0 and it[1] < 256), _DOWN)
+
+
+def _tallest_swapped(problem: Problem, width: int) -> int:
+    """A lane has a part of every fourth row. If rows need addresses or scales, ptxas often spills
+    in taller tiles, and the whole artifact must then be built again."""
+    epilogue = problem.epilogue
+    if epilogue.is_scattered:
+        return 144
+    return 176 if width == 256 and (epilogue.early_loads or epilogue.late_loads) else 256
 
 
 def _swapped(

@@ -121,6 +121,8 @@ class Constants(NamedTuple):
     last_wave_percent: Number = 0
     crowding_percent: Number = 0
     early_crowding_percent: Number = 0
+    packed_percent: Number = 0
+    """Of what a launch would lose if its workgroups took as few units as can hold them."""
     uneven_percent: Number = 0
     """Of the memory time that the last wave's idle units would have had."""
     tail_percent: Number = 0

@@ -99,7 +99,10 @@ class Fitted:
         # With room to spare, workgroups are not always dealt out evenly.
         sharers_percent = ceil_div(last_tiles, self._slots(workload.units, 1)) * 100
         sharers_percent = minimum(sharers_percent + self._crowding_percent(), 100 * self._resident)
-        return full_rounds + blend(sharers_percent * work // 100, wait) + self._tile
+        # If they start during another kernel, they fill up the units that it leaves first.
+        spread, packed = blend(sharers_percent * work // 100, wait), full_round - beside
+        last_round = spread * (100 - constants.packed_percent) + packed * constants.packed_percent
+        return full_rounds + last_round // 100 + self._tile
 
     def _crowding_percent(self) -> Number:
         constants = self._constants
