@@ -11,6 +11,7 @@ Comparisons give 0 or 1; `min` and `max` of those serve as "and" and "or".
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import gcd
 from typing import Any, TypeAlias
 
 Expression: TypeAlias = "int | str | Sequence[Expression]"
@@ -78,35 +79,86 @@ def evaluate_once(expression: Expression, values: dict[Any, Any], operators: Ope
 
 
 def formula(expression: Expression) -> Formula:
-    """For an expression that is evaluated often. It is made of closures, so no text is executed."""
+    """For an expression that is evaluated often. It is made of closures, so no text is executed.
+
+    Calls are most of the cost, so the commonest forms take one closure for many operators.
+    """
     if isinstance(expression, int):
         return lambda variables: expression
     if isinstance(expression, str):
         return operator.itemgetter(expression)
+    if multiples := _multiples(expression):
+        return _are_multiples(multiples)
     name, left, right = expression
-    apply = OPERATORS[str(name)]
-    # Calls are most of the cost, so the commonest operands get none of their own.
-    match name, left, right:
-        case "eq", ["mod", str(variable), int(modulus)], 0:
-            return lambda variables: 0 if variables[variable] % modulus else 1
-        case _, str(variable), int(number):
-            return lambda variables: apply(variables[variable], number)
-        case _, _, int(number):
-            only = formula(left)
-            return lambda variables: apply(only(variables), number)
-    first, second = formula(left), formula(right)
+    if isinstance(right, int):
+        return _chain(expression)
+    apply, first, second = OPERATORS[str(name)], formula(left), formula(right)
     return lambda variables: apply(first(variables), second(variables))
+
+
+def _multiples(expression: Expression) -> list[tuple[str, int]]:
+    """Each variable and its modulus, if all it asks is that they be multiples of those."""
+    match expression:
+        case "eq", ["mod", str(variable), int(modulus)], 0:
+            return [(variable, modulus)]
+        case "eq", ["mod", ["mul", str(variable), int(factor)], int(modulus)], 0 if modulus:
+            return [(variable, modulus // gcd(factor, modulus))]
+        case "min", left, right if (second := _multiples(right)) and (first := _multiples(left)):
+            return first + second
+    return []
+
+
+def _are_multiples(multiples: Sequence[tuple[str, int]]) -> Formula:
+    if len(multiples) == 1:
+        ((name, modulus),) = multiples
+        return lambda variables: 0 if variables[name] % modulus else 1
+
+    def holds(variables: Mapping[str, int]) -> int:
+        remainders = 0
+        for name, modulus in multiples:
+            remainders |= variables[name] % modulus
+        return 0 if remainders else 1
+
+    return holds
+
+
+def _chain(expression: Expression) -> Formula:
+    """For operators that each take the result so far, and a number."""
+    steps: list[tuple[Callable[[int, int], int], int]] = []
+    while not isinstance(expression, int | str) and isinstance(number := expression[2], int):
+        name, expression, _ = expression
+        if name == "ceil_div":  # Two built-in operators are quicker than one of ours.
+            steps[:0] = (operator.add, number - 1), (operator.floordiv, number)
+        else:
+            steps.insert(0, (OPERATORS[str(name)], number))
+    first = formula(expression)
+
+    def value_of(variables: Mapping[str, int]) -> int:
+        value = first(variables)
+        for apply, number in steps:
+            value = apply(value, number)
+        return value
+
+    return value_of
 
 
 def formulas(expressions: Sequence[Expression]) -> Callable[[Mapping[str, int]], tuple[int, ...]]:
     """As `formula`, for several at once."""
     if len(expressions) > 1 and all(isinstance(each, str) for each in expressions):
         return operator.itemgetter(*expressions)
-    constants = [each if isinstance(each, int) else 0 for each in expressions]
+    numbers = tuple(each if isinstance(each, int) else 0 for each in expressions)
     others = [(at, formula(it)) for at, it in enumerate(expressions) if not isinstance(it, int)]
+    if not others:
+        return lambda variables: numbers
+    if len(others) == 1:
+        ((place, only),) = others
+        if len(numbers) == 1:
+            return lambda variables: (only(variables),)
+        before, after = numbers[:place], numbers[place + 1 :]
+        return lambda variables: (*before, only(variables), *after)
 
     def values(variables: Mapping[str, int]) -> tuple[int, ...]:
-        found = constants.copy()
+        found = list(numbers)
         for place, value_of in others:
             found[place] = value_of(variables)
         return tuple(found)
