@@ -10,11 +10,12 @@ each only where a manifest has it, and those of earlier targets have none.
 """
 
 import ctypes
+import struct
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from ctypes import POINTER, Structure, c_char, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar
 
 from kcc.errors import LaunchError
@@ -24,6 +25,7 @@ from kcc.runtime.artifact import Artifact
 from kcc.runtime.cuda_versions import explain_failed_load
 from kcc.runtime.driver import Function, Run, Tensor, TiledView
 from kcc.runtime.gpu import SLOT_BYTES, GpuDevice, GpuDriver, kernel_parameters
+from kcc.runtime.memo import remember
 from kcc.runtime.partitions import MisfitError
 
 CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
@@ -50,10 +52,10 @@ _BLACKWELL_MAJORS = (10, 11, 12)
 _SMALL_VIEW_BYTES = 128 * 1024
 _FAULTY_BYTE, _FAULTY_BIT = divmod(85, 8)
 
-_STREAMS_REMEMBERED, _GRIDS_REMEMBERED = 32, 256
+_STREAMS_REMEMBERED, _TILINGS_REMEMBERED = 32, 4096
 
 _MapStorage = c_char * (2 * SLOT_BYTES)
-_UNIT_STEPS = (c_uint * 5)(*[1] * 5)
+_UNIT_STEPS = array("I", [1] * 5).tobytes()
 """`elementStrides`, up to the greatest rank."""
 
 
@@ -70,6 +72,10 @@ class CUlaunchConfig(Structure):
         ("numAttrs", c_uint),
     )
 
+
+_pack_config = struct.Struct("7IPPI0P").pack
+"""Gives the bytes of a `CUlaunchConfig`, in a fraction of the time that ctypes takes."""
+_STARTS_EARLY = CUlaunchAttribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,))
 
 PROTOTYPES: Mapping[str, Sequence[Any]] = {
     "cuInit": (c_uint,),
@@ -135,6 +141,7 @@ class CudaDevice(GpuDevice):
         # Architecture-specific targets, which run on that one capability, begin with sm_90a.
         super().__init__(driver, f"sm_{major}{minor}{'a' if major >= 9 else ''}", units)
         self._handle, self._is_blackwell = handle, major in _BLACKWELL_MAJORS
+        self._encode_tiled = driver.library.cuTensorMapEncodeTiled
         self.partitions = green_contexts.GreenContexts(self, handle)
 
     @cached_property
@@ -171,43 +178,44 @@ class CudaDevice(GpuDevice):
 
     def tensor_map_encoder(self, view: TiledView) -> Callable[[int], bytes]:
         element_bytes, _, extents, strides_bytes, box, swizzle_bytes, fetches_ahead = view
-        rank, data_type = len(extents), DATA_TYPE_OF_BYTES[element_bytes]
         try:  # ctypes passes bytes by address, and its own arrays take much longer to make.
-            layout = (
-                array("Q", extents).tobytes(),
-                array("Q", strides_bytes).tobytes(),
-                array("I", box).tobytes(),
-                *_map_options(swizzle_bytes, fetches_ahead),
-            )
+            packed = array("Q", extents).tobytes()
+            tiling = _tiling(strides_bytes, box, swizzle_bytes, fetches_ahead)
         except OverflowError:
             sizes = f"{list(extents)} by strides of {list(strides_bytes)} in boxes of {list(box)}"
             raise LaunchError(f"a tensor map cannot hold {sizes}") from None
-        encode_tiled = self.driver.library.cuTensorMapEncodeTiled
+        encode = partial(self._encode, DATA_TYPE_OF_BYTES[element_bytes], len(box), packed, tiling)
+        if self._is_blackwell and view.span_bytes < _SMALL_VIEW_BYTES:
+            return partial(_encode_and_mend, encode)
+        return encode
 
-        def encode(address: int) -> bytes:
-            storage = _MapStorage()
-            start = -ctypes.addressof(storage) % SLOT_BYTES
-            arguments = (ctypes.byref(storage, start), data_type, rank, c_void_p(address), *layout)
-            if encode_tiled(*arguments):
-                with self.current():
-                    self.driver.call("cuTensorMapEncodeTiled", *arguments)
-            return storage.raw[start : start + SLOT_BYTES]
-
-        if not (self._is_blackwell and view.span_bytes < _SMALL_VIEW_BYTES):
-            return encode
-
-        def encode_and_mend(address: int) -> bytes:
-            encoded = bytearray(encode(address))
-            encoded[_FAULTY_BYTE] &= ~(1 << _FAULTY_BIT)
-            return bytes(encoded)
-
-        return encode_and_mend
+    def _encode(
+        self, data_type: int, rank: int, extents: bytes, tiling: Sequence[object], address: int
+    ) -> bytes:
+        storage = _MapStorage()
+        start = -ctypes.addressof(storage) % SLOT_BYTES
+        result = ctypes.byref(storage, start)
+        arguments = (result, data_type, rank, c_void_p(address), extents, *tiling)
+        if self._encode_tiled(*arguments):
+            with self.current():
+                self.driver.call("cuTensorMapEncodeTiled", *arguments)
+        return storage.raw[start : start + SLOT_BYTES]
 
 
-@cache
-def _map_options(swizzle_bytes: int, fetches_ahead: bool) -> tuple[object, ...]:
-    """The last five arguments of `cuTensorMapEncodeTiled`."""
+def _encode_and_mend(encode: Callable[[int], bytes], address: int) -> bytes:
+    encoded = bytearray(encode(address))
+    encoded[_FAULTY_BYTE] &= ~(1 << _FAULTY_BIT)
+    return bytes(encoded)
+
+
+@lru_cache(_TILINGS_REMEMBERED)
+def _tiling(
+    strides_bytes: tuple[int, ...], box: tuple[int, ...], swizzle_bytes: int, fetches_ahead: bool
+) -> tuple[object, ...]:
+    """The last seven arguments of `cuTensorMapEncodeTiled`, which seldom change with M."""
     return (
+        array("Q", strides_bytes).tobytes(),
+        array("I", box).tobytes(),
         _UNIT_STEPS,
         CU_TENSOR_MAP_INTERLEAVE_NONE,
         SWIZZLE_OF_BYTES[swizzle_bytes],
@@ -226,12 +234,12 @@ class CudaFunction:
             opt_in = CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             driver.call("cuFuncSetAttribute", handle, opt_in, 1)
         self._parameter = c_void_p.from_param(handle)
+        self._block = (c_uint * 4)(kernel.threads, 1, 1, shared_bytes)[:]
+        """Its part of a `CUlaunchConfig`, after the grid."""
         self.resident_workgroups = self._count_resident(0, device.units)
         # A launch need not give the cluster's size, since the kernel's code requires one.
-        early = CUlaunchAttribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,))
-        self._attributes = (ctypes.pointer(early), 1) if kernel.starts_early else (None, 0)
-        # For each grid, one for each stream. None is ever changed, so threads can launch at once.
-        self._configs = lru_cache(_GRIDS_REMEMBERED)(lambda *grid: dict[int, object]())
+        self._attributes = (ctypes.addressof(_STARTS_EARLY), 1) if kernel.starts_early else (0, 0)
+        self._launch_kernel = driver.library.cuLaunchKernelEx
 
     def resident_on(self, stream: int, units: int) -> int:
         """As `resident_workgroups`, for a stream that has only so many SMs."""
@@ -241,16 +249,15 @@ class CudaFunction:
     def prepare(
         self, grid: Sequence[int], arguments: Sequence[bytes], tensors: Mapping[str, Tensor]
     ) -> Run:
-        launch_kernel, handle = self._device.driver.library.cuLaunchKernelEx, self._parameter
-        parameters, configs = kernel_parameters(arguments), self._configs(*grid)
+        launch_kernel, handle = self._launch_kernel, self._parameter
+        parameters = kernel_parameters(arguments)
+        configs: dict[int, bytes] = {}  # One for each stream, so threads can launch at once.
 
         def launch(stream: int) -> None:
             config = configs.get(stream)
             if config is None:
-                if len(configs) >= _STREAMS_REMEMBERED:
-                    configs.clear()
-                config = ctypes.byref(self._config(grid, stream, self._attributes))
-                configs[stream] = config
+                config = _pack_config(*grid, *self._block, stream, *self._attributes)
+                remember(configs, stream, config, _STREAMS_REMEMBERED)
             # The driver refuses to launch in a context that is not the kernel's.
             if launch_kernel(config, handle, parameters, None):
                 with self._device.serving(stream):
@@ -267,15 +274,8 @@ class CudaFunction:
         # context (CUDA's programming guide, "Green Contexts").
         cluster = (kernel.cluster_size, 1, 1)
         attribute = CUlaunchAttribute(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value=cluster)
-        config = self._config(cluster, stream, (ctypes.pointer(attribute), 1))
+        config = CUlaunchConfig(*cluster, *self._block, stream, ctypes.pointer(attribute), 1)
         try:
             return kernel.cluster_size * driver.get("cuOccupancyMaxActiveClusters", handle, config)
         except MisfitError:
             return 0
-
-    def _config(
-        self, grid: Sequence[int], stream: int, attributes: tuple[object, int]
-    ) -> CUlaunchConfig:
-        kernel = self._kernel
-        block = (kernel.threads, 1, 1)
-        return CUlaunchConfig(*grid, *block, kernel.dynamic_shared_bytes, stream, *attributes)

@@ -9,7 +9,7 @@ import pytest
 
 from kcc.errors import LaunchError
 from kcc.manifest import Launch, Route
-from kcc.runtime.cuda import CudaFunction
+from kcc.runtime.cuda import CudaFunction, CUlaunchAttribute, CUlaunchConfig, _pack_config
 from tests.support.runtime.samples import MAP_OF_A, OUT, SCALARS, A, kernel
 
 cuda_only = pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
@@ -39,6 +39,12 @@ def test_a_launch_arrives_as_the_manifest_says(gpu):
         "out": str(OUT),
         "m": "4",
     }
+
+
+def test_a_packed_launch_configuration_is_the_structure():
+    attribute, leading = CUlaunchAttribute(), (*range(1, 8), 2**47 + 5)
+    wanted = CUlaunchConfig(*leading, ctypes.pointer(attribute), 9)
+    assert _pack_config(*leading, ctypes.addressof(attribute), 9) == bytes(wanted)
 
 
 def test_residency_is_that_of_each_device(gpu):
