@@ -6,6 +6,7 @@ time and new dtypes hardly ever, so a `Checker` does once all that names and dty
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from operator import index
 from typing import SupportsIndex
 
@@ -14,7 +15,7 @@ from kcc.errors import LaunchError
 from kcc.expression import formula, formulas, variables_of
 from kcc.manifest import Manifest, Size, TensorRule
 from kcc.runtime.driver import Tensor
-from kcc.runtime.footprints import Footprint, Rows
+from kcc.runtime.footprints import Footprint, Role, Rows
 
 WORKSPACE, WORKSPACE_ADDRESS, WORKSPACE_ALIGNMENT_BYTES = "workspace", "workspace.address", 16
 
@@ -22,13 +23,21 @@ Shape = tuple[int, ...]
 Layout = tuple[Shape, Sequence[int]]
 """A tensor's shape, and its strides in bytes."""
 
+_Stack = tuple[object, Mapping[str, int], int, int, list[tuple[int, int]]]
+"""Of a tensor whose first axis has the longest stride: its other extents with its strides, its
+stride variables, and the `Rows` of one step along that axis."""
+
 
 class Checker:
     """For calls whose tensors are like these in name, order, dtype and being writable."""
 
     def __init__(self, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
         self._names = list(tensors)
-        self._sizes = [(size, formula(size.value)) for size in manifest.sizes]
+        self._sizes = manifest.sizes
+        self._size_readers = [
+            (size.name, formula(size.value), max(size.minimum, 1), size.maximum, size.multiple)
+            for size in manifest.sizes
+        ]
         self._constants: dict[str, int] = {}
         self._tensors: list[tuple[int, _TensorChecker]] = []
         """In the manifest's order, each with its place in the call."""
@@ -39,53 +48,73 @@ class Checker:
             self._constants[f"{rule.name}.dtype"] = check_dtype(rule, tensor.dtype)
             self._constants[f"{rule.name}.element_bytes"] = element_bytes(rule, tensor.dtype)
             self._tensors.append((self._names.index(rule.name), _TensorChecker(rule, tensor)))
+        self._written_places = [place for place, it in self._tensors if it.rule.written]
+        # The extents of a tensor that squeezes are known only once the sizes are.
+        exact = [(place, it) for place, it in self._tensors if not it.rule.squeezes]
+        self._exact_places = [place for place, _ in exact]
+        self._ranks = [len(it.rule.shape) for _, it in exact]
+        self._extent_names = [name for _, it in exact for name in it.extent_names]
+        self._wanted_extents = formulas([extent for _, it in exact for extent in it.rule.shape])
+        self._squeezes = len(exact) < len(self._tensors)
 
-    def check(self, layouts: Sequence[Layout]) -> tuple[dict[str, int], list[Footprint]] | None:
+    def check(
+        self, shapes: Sequence[Shape], strides_bytes: Sequence[Shape]
+    ) -> tuple[dict[str, int], list[Footprint]] | None:
         """The variables but for addresses, and the footprints; or None if nothing is launched."""
-        variables, has_output = self._constants.copy(), False
-        for place, tensor in self._tensors:
-            shape, rule = layouts[place][0], tensor.rule
-            has_output = has_output or (rule.written and 0 not in shape)
-            if rule.squeezes:  # Its variables are known only once the sizes are.
-                continue
-            if len(shape) != len(rule.shape):
-                raise wrong_shape(rule, shape, f"have rank {len(rule.shape)}")
-            for axis, name in tensor.extent_names:
-                variables[name] = shape[axis]
-        launches = self._read_sizes(layouts, variables, has_output)
-
-        wanted_shapes = []
-        for place, tensor in self._tensors:
-            shape, wanted = layouts[place][0], tensor.wanted_shape(variables)
-            if tensor.rule.squeezes:
-                variables.update([(name, wanted[axis]) for axis, name in tensor.extent_names])
-            if shape != wanted and not (tensor.rule.squeezes and _same_but_for_ones(shape, wanted)):
-                sizes = ", ".join(f"{it.name} = {variables[it.name]}" for it, _ in self._sizes)
-                raise wrong_shape(tensor.rule, shape, f"be {list(wanted)} for {sizes}")
-            wanted_shapes.append(wanted)
+        exact = list(map(shapes.__getitem__, self._exact_places))
+        if list(map(len, exact)) != self._ranks:
+            self._refuse_rank(shapes)
+        variables, extents = self._constants.copy(), tuple(chain(*exact))
+        variables.update(zip(self._extent_names, extents, strict=True))
+        launches = self._read_sizes(shapes, variables)
+        are_exact = not self._squeezes and extents == self._wanted_extents(variables)
+        wanted = shapes if are_exact else self._check_shapes(shapes, variables)
         if not launches:
             return None
 
         footprints = []
-        for number, (place, tensor) in enumerate(self._tensors):
-            if footprint := tensor.read_strides(layouts[place], wanted_shapes[number], variables):
-                footprints.append(footprint)
+        for at, tensor in self._tensors:
+            if found := tensor.read_strides(shapes[at], strides_bytes[at], wanted[at], variables):
+                footprints.append(found)
         return variables, footprints
 
-    def _read_sizes(
-        self, layouts: Sequence[Layout], variables: dict[str, int], has_output: bool
-    ) -> bool:
+    def _refuse_rank(self, shapes: Sequence[Shape]) -> None:
+        for place, tensor in self._tensors:
+            rule, shape = tensor.rule, shapes[place]
+            if not rule.squeezes and len(shape) != len(rule.shape):
+                raise wrong_shape(rule, shape, f"have rank {len(rule.shape)}")
+
+    def _check_shapes(self, shapes: Sequence[Shape], variables: dict[str, int]) -> Sequence[Shape]:
+        """Returns those that the rules give, and adds the extents of any tensor that squeezes."""
+        wanted_shapes = list(shapes)
+        for place, tensor in self._tensors:
+            rule, shape, wanted = tensor.rule, shapes[place], tensor.wanted_shape(variables)
+            if rule.squeezes:
+                variables.update(zip(tensor.extent_names, wanted, strict=True))
+            if shape != wanted and not (rule.squeezes and _same_but_for_ones(shape, wanted)):
+                sizes = ", ".join(f"{size.name} = {variables[size.name]}" for size in self._sizes)
+                raise wrong_shape(rule, shape, f"be {list(wanted)} for {sizes}")
+            wanted_shapes[place] = wanted
+        return wanted_shapes
+
+    def _read_sizes(self, shapes: Sequence[Shape], variables: dict[str, int]) -> bool:
         """Adds them to the variables. Returns whether there is anything to launch."""
-        for size, value_of in self._sizes:
-            variables[size.name] = value_of(variables)
+        are_usual, has_output = True, False
+        for name, value_of, least, most, multiple in self._size_readers:
+            variables[name] = value = value_of(variables)
+            if not least <= value <= most or value % multiple:
+                are_usual = False
+        for place in self._written_places:
+            has_output = has_output or 0 not in shapes[place]
+        if are_usual:  # None is wrong, and none is 0.
+            return has_output
         # Under scatter, M and the rows of `out` differ, and either may be 0.
         launches = has_output = has_output and variables.get("m") != 0
-        for size, _ in self._sizes:
+        for size in self._sizes:
             value = variables[size.name]
             # K = 0 would leave a result unwritten, so the minimum holds whenever there is one.
             if (value or has_output) and (demand := _demand_of(size, value)):
-                shapes = {name: it[0] for name, it in zip(self._names, layouts, strict=True)}
-                raise _wrong_size(size, value, demand, shapes)
+                raise _wrong_size(size, value, demand, dict(zip(self._names, shapes, strict=True)))
             launches = launches and value != 0
         return launches
 
@@ -96,25 +125,46 @@ class _TensorChecker:
     def __init__(self, rule: TensorRule, like: Tensor) -> None:
         name, rank, size_bytes = rule.name, len(rule.shape), element_bytes(rule, like.dtype)
         self.rule, self.wanted_shape = rule, formulas(rule.shape)
-        self.extent_names = [(axis, f"{name}.shape{axis}") for axis in range(rank)]
+        self.extent_names = [f"{name}.shape{axis}" for axis in range(rank)]
         self._stride_names = [f"{name}.stride{axis}" for axis in range(rank - 1 + rule.strided)]
         self._element_bytes, self._is_writable = size_bytes, like.writable
         self._alignment_bytes = size_bytes if rule.other_dtypes else rule.alignment_bytes
-        self._facts = name, f"{name}.address", self._alignment_bytes, rule.written, rule.may_be
+        self._role = Role(name, f"{name}.address", self._alignment_bytes, rule.written, rule.may_be)
         self._latest: tuple[object, Mapping[str, int], Footprint | None] = None, {}, None
         """Weights and their scales are laid out alike at every M."""
+        self._stack: _Stack = None, {}, 0, 0, []
+        """Activations are too, but for the extent of their outermost axis."""
 
     def read_strides(
-        self, layout: Layout, wanted: Shape, variables: dict[str, int]
+        self, shape: Shape, strides: Shape, wanted: Shape, variables: dict[str, int]
     ) -> Footprint | None:
         """Checks them, and adds them to the variables. An empty tensor has no footprint."""
-        key, strides, footprint = self._latest
-        if key != (layout, wanted):
-            strides = self._stride_variables(layout, wanted)
-            footprint = None if 0 in wanted else Footprint(*self._facts, self._rows(layout))
-            self._latest = (layout, wanted), strides, footprint
-        variables.update(strides)
+        key, found, footprint = self._latest
+        if key != (shape, strides, wanted):
+            key, found, part_bytes, row_bytes, inner = self._stack
+            extent, *others = wanted
+            # No check of strides reads that extent, once it is more than 1.
+            if key == (others, strides) and shape == wanted and extent > 1:
+                span_bytes = part_bytes + strides[0] * (extent - 1)
+                footprint = self._role, Rows(span_bytes, row_bytes, [(strides[0], extent), *inner])
+            else:
+                found, footprint = self._read_afresh((shape, strides), wanted)
+                self._latest = (shape, strides, wanted), found, footprint
+        variables.update(found)
         return footprint
+
+    def _read_afresh(
+        self, layout: Layout, wanted: Shape
+    ) -> tuple[Mapping[str, int], Footprint | None]:
+        (shape, strides), found = layout, self._stride_variables(layout, wanted)
+        if 0 in wanted:
+            return found, None
+        rows = span_bytes, row_bytes, axes = self._rows(layout)
+        is_stack = shape == wanted and axes[:1] == [(strides[0], shape[0])]
+        if is_stack and strides[0] not in strides[1:]:  # Equal strides are ordered by extent.
+            part_bytes = span_bytes - strides[0] * (shape[0] - 1)
+            self._stack = (list(wanted[1:]), strides), found, part_bytes, row_bytes, axes[1:]
+        return found, (self._role, rows)
 
     def _rows(self, layout: Layout) -> Rows:
         """Where any axis may have any stride, each element is a row."""
@@ -177,8 +227,9 @@ def common_device(tensors: Mapping[str, Tensor]) -> int:
 
 def check_call(manifest: Manifest, tensors: Mapping[str, Tensor]) -> dict[str, int] | None:
     """The variables of one call, or None if there is nothing to launch. Addresses go unchecked."""
-    layouts = [(each.shape, each.strides_bytes) for each in tensors.values()]
-    if (checked := Checker(manifest, tensors).check(layouts)) is None:
+    shapes = [each.shape for each in tensors.values()]
+    strides_bytes = [each.strides_bytes for each in tensors.values()]
+    if (checked := Checker(manifest, tensors).check(shapes, strides_bytes)) is None:
         return None
     return checked[0] | {f"{name}.address": each.address for name, each in tensors.items()}
 
@@ -211,8 +262,8 @@ def check_workspace(like: Tensor, layout: Layout, needed_bytes: int) -> Footprin
         )
     if not like.writable:
         raise _read_only(WORKSPACE)
-    rows = Rows(size_bytes, size_bytes, [])
-    return Footprint(WORKSPACE, WORKSPACE_ADDRESS, WORKSPACE_ALIGNMENT_BYTES, True, "", rows)
+    role = Role(WORKSPACE, WORKSPACE_ADDRESS, WORKSPACE_ALIGNMENT_BYTES, True, "")
+    return role, Rows(size_bytes, size_bytes, [])
 
 
 def check_dtype(rule: TensorRule, found: str) -> int:

@@ -14,36 +14,49 @@ class Rows(NamedTuple):
     """The (stride, extent) of each that steps from row to row, the longest stride first."""
 
 
-class Footprint(NamedTuple):
-    """The bytes that a tensor covers, wherever it may start."""
+class Role(NamedTuple):
+    """What a call asks of a tensor's address, whatever its shape."""
 
     name: str
     variable: str
     alignment_bytes: int
     written: bool
     may_be: str
-    rows: Rows
+
+
+Footprint = tuple[Role, Rows]
+"""The bytes that a tensor covers, wherever it may start."""
 
 
 def check_addresses(footprints: Sequence[Footprint], addresses: Mapping[str, int]) -> None:
-    for name, variable, alignment, written, _, rows in footprints:
-        address = addresses[variable]
+    for role, rows in footprints:
+        address = addresses[role.variable]
         if address == 0:
-            raise LaunchError(f"{name} has a null address; it must have memory of its own")
-        if address % alignment:
+            raise LaunchError(f"{role.name} has a null address; it must have memory of its own")
+        if address % role.alignment_bytes:
             raise LaunchError(
-                f"{name} starts at {address:#x}; it must start on a {alignment}-byte boundary"
+                f"{role.name} starts at {address:#x}; "
+                f"it must start on a {role.alignment_bytes}-byte boundary"
             )
-        for other in footprints if written else ():
+        if not role.written:
+            continue
+        for other, other_rows in footprints:
             distance = addresses[other.variable] - address
-            if other.name == name or not _overlap(rows, other.rows, distance):
-                continue
-            if other.may_be != name:
-                raise LaunchError(f"{name} overlaps {other.name}; it is written, so it must not")
-            if distance or other.rows != rows:
-                raise LaunchError(
-                    f"{name} overlaps {other.name}; they must be the same view, or share no byte"
-                )
+            if -other_rows.span_bytes < distance < rows.span_bytes and other is not role:
+                _check_neighbours((role, rows), (other, other_rows), distance)
+
+
+def _check_neighbours(written: Footprint, neighbour: Footprint, distance: int) -> None:
+    """For tensors whose spans meet, though their rows may not."""
+    (role, rows), (other, other_rows) = written, neighbour
+    if not _overlap(rows, other_rows, distance):
+        return
+    if other.may_be != role.name:
+        raise LaunchError(f"{role.name} overlaps {other.name}; it is written, so it must not")
+    if distance or other_rows != rows:
+        raise LaunchError(
+            f"{role.name} overlaps {other.name}; they must be the same view, or share no byte"
+        )
 
 
 def _overlap(one: Rows, other: Rows, distance: int) -> bool:

@@ -6,13 +6,15 @@ differ from those only in their addresses, and a `Family` for those whose shapes
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, NoReturn
 
 from kcc.errors import LaunchError
 from kcc.runtime import dlpack, packing
 from kcc.runtime.arrays import library_of, stream_handle, streams_of
 from kcc.runtime.artifact import Artifact
-from kcc.runtime.checks import WORKSPACE, check_sizes, common_device
+from kcc.runtime.checks import WORKSPACE, Shape, check_sizes, common_device
 from kcc.runtime.driver import Driver, Tensor
 from kcc.runtime.memo import remember
 from kcc.runtime.partitions import MisfitError, Partitions
@@ -37,7 +39,7 @@ class Op:
         self._rules = {rule.name: rule for rule in artifact.manifest.tensors}
         self._loaded: dict[int, Loaded] = {}
         self._families: dict[Hashable, Family] = {}
-        self._identified: dict[Hashable, tuple[Family, list[int]]] = {}
+        self._identified: dict[Hashable, tuple[Family, tuple[int, ...]]] = {}
         """A family of torch's or CuPy's arrays, with the bytes that each one's strides count."""
         self._signatures: dict[Hashable, Signature] = {}
         self._calls: dict[Hashable, tuple[Call, Partitions, Callable[[], int], int]] = {}
@@ -119,10 +121,11 @@ class Op:
     ) -> tuple[Family, Call]:
         """The call keeps the arrays' memory alive."""
         family, tensors = self._describe(self._by_name(a, b, out, keywords))
-        layouts = tuple([(each.shape, each.strides_bytes) for each in tensors.values()])
-        if (signature := self._signatures.get((family, layouts))) is None:
-            signature = Signature(family, layouts)
-            remember(self._signatures, (family, layouts), signature, MEMO_ENTRIES)
+        shapes = tuple([each.shape for each in tensors.values()])
+        strides_bytes = tuple([each.strides_bytes for each in tensors.values()])
+        unplaced = family, shapes, strides_bytes
+        if (signature := self._signatures.get(unplaced)) is None:
+            signature = remember(self._signatures, unplaced, Signature(*unplaced), MEMO_ENTRIES)
         reach = {
             name: tensor if self._is_written(name) else replace(tensor, writable=False)
             for name, tensor in tensors.items()
@@ -139,24 +142,23 @@ class Op:
         self, key: _Key, a: Any, b: Any, out: Any, keywords: Mapping[str, Any], stream: Any
     ) -> tuple[Family, Call]:
         """For torch's and CuPy's arrays. The call keeps none alive, so it may be remembered."""
-        unplaced = tuple([identity[1:] for identity in key])
+        columns = tuple(zip_longest(*key))  # Only keywords have the last, which is their names.
+        addresses, unplaced = columns[0], columns[1:]
         if (signature := self._signatures.get(unplaced)) is None:
-            kinds = tuple([identity[3:] for identity in key])
+            shapes, strides, kinds = columns[1], columns[2], columns[3:]
             if (known := self._identified.get(kinds)) is None:
-                arrays = self._by_name(a, b, out, keywords)
-                units = [library_of(type(it)).stride_unit_bytes(it) for it in arrays.values()]
-                known = self._describe(arrays)[0], units
+                known = self._identify(self._by_name(a, b, out, keywords))
                 remember(self._identified, kinds, known, MEMO_ENTRIES)
-            family, units = known
-            layouts = [
-                (identity[1], [stride * unit_bytes for stride in identity[2]])
-                for identity, unit_bytes in zip(key, units, strict=True)
-            ]
-            signature = Signature(family, layouts)
+            family, units_bytes = known
+            signature = Signature(family, shapes, _in_bytes(strides, units_bytes))
             remember(self._signatures, unplaced, signature, MEMO_ENTRIES)
-        call = Call(signature, [identity[0] for identity in key], {})
+        call = Call(signature, addresses, {})
         call.prepare(signature.family.stream_of(stream))
         return signature.family, call
+
+    def _identify(self, arrays: Mapping[str, Any]) -> tuple[Family, tuple[int, ...]]:
+        units_bytes = tuple(library_of(type(it)).stride_unit_bytes(it) for it in arrays.values())
+        return self._describe(arrays)[0], units_bytes
 
     def _describe(self, arrays: Mapping[str, Any]) -> tuple[Family, Mapping[str, Tensor]]:
         tensors = {name: self._driver.describe(name, array) for name, array in arrays.items()}
@@ -194,3 +196,10 @@ class Op:
     def _load(self, ordinal: int) -> Loaded:
         device = self._driver.device(ordinal)
         return self._loaded.setdefault(ordinal, Loaded(self.artifact, ordinal, device))
+
+
+@lru_cache(MEMO_ENTRIES)
+def _in_bytes(strides: tuple[Shape, ...], units_bytes: tuple[int, ...]) -> tuple[Shape, ...]:
+    """Each array's strides, which seldom change with M."""
+    pairs = zip(strides, units_bytes, strict=True)
+    return tuple([tuple([stride * unit_bytes for stride in each]) for each, unit_bytes in pairs])

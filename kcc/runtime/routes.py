@@ -60,24 +60,23 @@ def _is_well_formed(argument: Scalar | TensorMap) -> bool:
 
 
 class Offer:
-    """A route, whose expressions become formulas when they are first needed."""
+    """A route, with its requirements as formulas. Its cost is long, and seldom needed."""
 
     def __init__(self, route: Route) -> None:
         self.route, self.symbol = route, route.launches[route.matmul].symbol
+        self.symbols = [launch.symbol for launch in route.launches]
+        self._requirements = [(formula(each.holds), each.message) for each in route.requirements]
 
     @cached_property
     def cost(self) -> Formula:
         return formula(self.route.cost)
 
-    @cached_property
-    def _requirements(self) -> list[tuple[Formula, str]]:
-        return [(formula(each.holds), each.message) for each in self.route.requirements]
-
     def refusal(self, variables: dict[str, int], resident: Mapping[str, int]) -> str | None:
         """Why it cannot serve the call. It leaves its own `resident` among the variables."""
         variables["resident"] = resident[self.symbol]
-        if not all(resident[each.symbol] for each in self.route.launches):
-            return "the kernel must fit on the device"
+        for symbol in self.symbols:
+            if not resident[symbol]:
+                return "the kernel must fit on the device"
         for holds, message in self._requirements:
             if not holds(variables):
                 return message
@@ -89,10 +88,10 @@ class Chooser:
 
     def __init__(self, manifest: Manifest) -> None:
         self._name, self._ranked_units = manifest.name, manifest.ranked_units
-        self._offers = [Offer(route) for route in manifest.routes]
+        self.offers = [Offer(route) for route in manifest.routes]
         ranges = [
             (start, stop, offer)
-            for offer in self._offers
+            for offer in self.offers
             for start, stop in zip(offer.route.wins[::2], offer.route.wins[1::2], strict=True)
         ]
         self._ranges = sorted(ranges, key=lambda each: each[0])
@@ -108,7 +107,7 @@ class Chooser:
 
     def weigh(self, variables: dict[str, int], resident: Mapping[str, int]) -> Offer:
         """As `choose`, from the costs alone."""
-        refusals = {offer: offer.refusal(variables, resident) for offer in self._offers}
+        refusals = {offer: offer.refusal(variables, resident) for offer in self.offers}
         possible = [offer for offer, refusal in refusals.items() if refusal is None]
         if not possible:
             reasons = "; or ".join(map(str, dict.fromkeys(refusals.values())))

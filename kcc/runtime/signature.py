@@ -8,17 +8,16 @@ addresses is a `Call`. Signatures that differ only in shapes and strides share a
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
 
 from kcc.errors import ArtifactError, LaunchError
 from kcc.manifest import Manifest
 from kcc.runtime.arrays import Streams, stream_handle
 from kcc.runtime.artifact import Artifact
-from kcc.runtime.checks import WORKSPACE, WORKSPACE_ADDRESS, Checker, Layout, check_workspace
+from kcc.runtime.checks import WORKSPACE, WORKSPACE_ADDRESS, Checker, Shape, check_workspace
 from kcc.runtime.compatibility import Fit
 from kcc.runtime.driver import Device, Run, Tensor
 from kcc.runtime.footprints import Footprint, check_addresses
-from kcc.runtime.launches import Launcher, Planned, address_moduli
+from kcc.runtime.launches import Arguments, Launcher, address_moduli
 from kcc.runtime.memo import remember
 from kcc.runtime.partitions import Partition, partitions_of
 from kcc.runtime.routes import Chooser, Offer
@@ -37,7 +36,13 @@ class Loaded:
         self._functions = device.load(fit.applied_to(artifact))
         self._resident, self._shortfall = fit.resident(self._functions), fit.shortfall
         self.partitions = partitions_of(device)
-        self._launchers: dict[Offer, Launcher] = {}
+        # Made now, since a server meets a route for the first time while a request waits.
+        arguments = Arguments(self.manifest, device)
+        self._launchers = {
+            offer: Launcher(offer.route, self._functions, arguments)
+            for offer in self._chooser.offers
+            if all(symbol in self._functions for symbol in offer.symbols)
+        }
 
     def choose(self, variables: dict[str, int], partition: Partition | None) -> Launcher:
         """It adds `units` and `resident` to the variables."""
@@ -51,8 +56,6 @@ class Loaded:
             if not self._shortfall:
                 raise
             raise LaunchError(f"{error}. Some kernels are too large: {self._shortfall}") from None
-        if offer not in self._launchers:
-            self._launchers[offer] = Launcher(offer.route, self.device, self._functions)
         return self._launchers[offer]
 
     def _choose_within(self, partition: Partition, variables: dict[str, int]) -> Offer:
@@ -88,75 +91,75 @@ class Family:
         return stream_handle(stream, self.loaded.ordinal)
 
 
-class _Plan(NamedTuple):
-    variables: Mapping[str, int]
-    workspace: Footprint | None
-    """That of the caller's, if the route uses it."""
-    launches: Sequence[Planned]
-    allocated_bytes: int
-    """The workspace that the route needs, unless the caller passed one."""
+class _Plan:
+    """A signature's route, for one part of the device and one set of addresses' remainders."""
 
-    def place(self, addresses: Mapping[str, int], tensors: Mapping[str, Tensor]) -> Run:
-        variables, runs = {**self.variables, **addresses}, []
-        for function, grid, arguments in self.launches:
-            packed = [each if isinstance(each, bytes) else each(variables) for each in arguments]
-            runs.append(function.prepare(grid, packed, tensors))
+    __slots__ = ("allocated_bytes", "launcher", "launches", "variables", "workspace")
 
-        def run_all(stream: int) -> None:
-            for run in runs:
-                run(stream)
-
-        return runs[0] if len(runs) == 1 else run_all
+    def __init__(
+        self, signature: "Signature", variables: dict[str, int], partition: Partition | None
+    ) -> None:
+        family, self.variables = signature.family, variables
+        self.launcher = launcher = family.loaded.choose(variables, partition)
+        self.allocated_bytes = launcher.workspace_bytes(variables)
+        """If positive, the workspace that the route needs and the caller did not pass."""
+        self.workspace: Footprint | None = None
+        """That of the caller's, if the route uses it."""
+        if family.workspace and self.allocated_bytes > 0:
+            place, like = family.workspace
+            layout = signature.shapes[place], signature.strides_bytes[place]
+            self.workspace = check_workspace(like, layout, self.allocated_bytes)
+            self.allocated_bytes = 0
+        self.launches = launcher.plan(variables)
 
 
 class Signature:
-    """It keeps no array alive."""
+    """It keeps no array alive. Shapes, strides and addresses are in the order of the call."""
 
-    __slots__ = ("_checked", "_layouts", "_plans", "family")
+    __slots__ = ("_checked", "_plans", "family", "shapes", "strides_bytes")
 
-    def __init__(self, family: Family, layouts: Sequence[Layout]) -> None:
-        self.family, self._layouts = family, layouts
+    def __init__(
+        self, family: Family, shapes: Sequence[Shape], strides_bytes: Sequence[Shape]
+    ) -> None:
+        self.family, self.shapes, self.strides_bytes = family, shapes, strides_bytes
         self._plans: dict[tuple[object, ...], _Plan] = {}
         try:  # Not `evaluating`, which would take as long as checking a tensor.
-            self._checked = family.checker.check(layouts)
+            self._checked = family.checker.check(shapes, strides_bytes)
         except _UNEVALUABLE as error:
             raise _unevaluable(family.loaded.manifest, error) from error
 
     def prepare(
         self, addresses: Sequence[int], tensors: Mapping[str, Tensor], partition: Partition | None
     ) -> Run:
-        """Check the tensors' addresses, given in their order. `tensors` is for the driver."""
+        """Check the tensors' addresses. `tensors` is for the driver."""
         if self._checked is None:
             return lambda stream: None
         (variables, footprints), loaded = self._checked, self.family.loaded
         named = dict(zip(self.family.address_names, addresses, strict=True))
         check_addresses(footprints, named)
-        key = (partition, *[named.get(name, 0) % modulus for name, modulus in loaded.moduli])
-        if (plan := self._plans.get(key)) is None:
+        key: tuple[object, ...] = (partition,)
+        for name, modulus in loaded.moduli:
+            key += (named.get(name, 0) % modulus,)
+        if plan := self._plans.get(key):
+            variables = {**plan.variables, **named}
+        else:
+            variables = {**variables, WORKSPACE_ADDRESS: 0, **named}
             try:
-                plan = self._plan({**variables, WORKSPACE_ADDRESS: 0, **named}, partition)
+                plan = _Plan(self, variables, partition)
             except _UNEVALUABLE as error:
                 raise _unevaluable(loaded.manifest, error) from error
             remember(self._plans, key, plan, _VARIANTS_REMEMBERED)
         if plan.workspace:
             check_addresses([*footprints, plan.workspace], named)
-        if plan.allocated_bytes:
-            return self._with_workspace(plan, named, tensors)
-        return plan.place(named, tensors)
+        if plan.allocated_bytes > 0:
+            return self._with_workspace(plan, variables, tensors)
+        return plan.launcher.place(plan.launches, variables, tensors)
 
     def forget_plans(self) -> None:
         self._plans.clear()
 
-    def _plan(self, variables: dict[str, int], partition: Partition | None) -> _Plan:
-        launcher, workspace = self.family.loaded.choose(variables, partition), None
-        needed_bytes = max(launcher.workspace_bytes(variables), 0)
-        if needed_bytes and self.family.workspace:
-            place, like = self.family.workspace
-            workspace, needed_bytes = check_workspace(like, self._layouts[place], needed_bytes), 0
-        return _Plan(variables, workspace, launcher.plan(variables), needed_bytes)
-
     def _with_workspace(
-        self, plan: _Plan, addresses: Mapping[str, int], tensors: Mapping[str, Tensor]
+        self, plan: _Plan, variables: Mapping[str, int], tensors: Mapping[str, Tensor]
     ) -> Run:
         """Each launch borrows a workspace, and returns it as soon as its kernels are queued.
 
@@ -169,7 +172,8 @@ class Signature:
 
         def run_at(address: int, stream: int) -> None:
             if (run := runs.get(address)) is None:
-                run = plan.place({**addresses, WORKSPACE_ADDRESS: address}, tensors)
+                placed = {**variables, WORKSPACE_ADDRESS: address}
+                run = plan.launcher.place(plan.launches, placed, tensors)
                 remember(runs, address, run, _VARIANTS_REMEMBERED)
             run(stream)
 

@@ -3,11 +3,13 @@
 import itertools
 import re
 from dataclasses import replace
+from random import Random
 
 import pytest
 
 from kcc.errors import LaunchError
 from kcc.manifest import Launch, PackStep, Route, Scalar, Size
+from kcc.runtime.checks import Checker
 from tests.support.runtime.samples import (
     OUT,
     TENSORS,
@@ -203,3 +205,25 @@ def test_a_call_is_refused_exactly_when_a_byte_is_shared():
         assert refused == overlaps
         outcomes.add(refused)
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"written": True}, {"strided": True}, {"strided": True, "squeezes": True}]
+)
+def test_a_check_does_not_depend_on_those_before_it(options):
+    def outcome(checker, tensors):
+        shapes, strides = zip(*[(it.shape, it.strides_bytes) for it in tensors], strict=True)
+        try:
+            return checker.check(shapes, strides)
+        except LaunchError as error:
+            return str(error)
+
+    stacked = manifest(tensors=(*TENSORS, rule("x", ("m", "n", 8), alignment_bytes=2, **options)))
+    like = problem(x=tensor(64, (4, 24, 8)))
+    random, used = Random(0), Checker(stacked, like)
+    for _ in range(400):
+        n, strides = random.choice([1, 3]), random.choices([-16, 0, 2, 16, 48, 96], k=2)
+        strides = (*strides, random.choice([2, 2, 16]))
+        for m in random.choices([0, 1, 2, 3, 7], k=4):
+            tensors = problem(m, n, x=tensor(64, (m, n, 8), strides)).values()
+            assert outcome(used, tensors) == outcome(Checker(stacked, like), tensors)

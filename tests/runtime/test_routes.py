@@ -171,6 +171,17 @@ def test_a_tensor_map_is_encoded_once_for_each_view_and_address():
     assert found == [(A, 2), (B, 24), (A, 3), (B + 1024, 24)]
 
 
+def test_routes_share_the_tensor_maps_of_the_weights():
+    driver, map_of_b = RecordingDriver(), replace(MAP_OF_A, address="b.address", extents=("k", "n"))
+    map_of_b = replace(map_of_b, strides_bytes=("b.stride0",))
+    (narrow,), (wide,) = only(map_of_b, symbol="narrow"), only(map_of_b)
+    op = Op(artifact(routes=(replace(narrow, cost="m"), replace(wide, cost=100))), driver)
+    for m, pitch in (2, 32), (200, 32), (201, 64):
+        op(**problem(m, b=tensor(B, (24, 16), (pitch, 2))))
+    assert [each.symbol for each in driver.launches] == ["narrow", "wide", "wide"]
+    assert [view.strides_bytes for view in driver.views] == [(32,), (64,)]
+
+
 def test_a_route_is_chosen_once_for_each_shape_and_alignment(weighed):
     driver = RecordingDriver()
     op = Op(artifact(), driver)
