@@ -24,7 +24,7 @@ from kcc.runtime.cuda import CudaDriver
 from kcc.runtime.op import Op
 
 NEW_SIZES_OF_M, WIDTH = range(3, 2000, 19), 4096
-CALLS, TURNS, MANY_ROUTES = 100, 40, 36
+CALLS, TURNS = 100, 40
 
 
 def idle_driver(folder):
@@ -42,13 +42,6 @@ def median_us(calls):
         call()
         times.append((time.perf_counter() - start) * 1e6)
     return median(times)
-
-
-def with_many_routes(artifact):
-    """Copies never win, since the first of the cheapest is taken."""
-    routes = artifact.manifest.routes
-    routes = (*routes, *[replace(each, wins=()) for each in routes] * MANY_ROUTES)[:MANY_ROUTES]
-    return replace(artifact, manifest=replace(artifact.manifest, routes=routes))
 
 
 def measurements(path, driver):
@@ -75,7 +68,6 @@ def measurements(path, driver):
         "the same tensors": partial(median_us, [partial(op, a, b, out)] * CALLS),
         "an address never seen": new_addresses,
         f"a first call at a new M, {routes} routes": partial(first_calls, artifact),
-        f"the same, {MANY_ROUTES} routes": partial(first_calls, with_many_routes(artifact)),
         "the same, on another count of SMs": partial(first_calls, unranked),
         "opening the artifact, and one call": partial(median_us, [open_and_call] * 3),
     }
