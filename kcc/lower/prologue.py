@@ -13,9 +13,10 @@ from typing import TypeVar
 from kcc.frontend.program.nodes import Node, Reduce
 from kcc.frontend.program.widths import measure
 from kcc.ir import Kernel, Value
-from kcc.ir.types import F32, I32, I64, POINTER
+from kcc.ir.types import F32, POINTER
 from kcc.lower.interfaces import LaunchStage, Prologue
 from kcc.lower.kernel import Context, RowMap
+from kcc.lower.kernel.indices import sorted_row
 from kcc.lower.kernel.row_map import NO_ROW
 from kcc.lower.layouts import bit_count, round_up
 from kcc.lower.output.functions import FUNCTIONS
@@ -39,7 +40,7 @@ State = TypeVar("State")
 
 _MOST_THREADS = 256
 _MOST_WINDOWS_AT_ONCE = 4
-_F32_BYTES = _POSITION_BYTES = 4
+_F32_BYTES = 4
 _START_CYCLES = 2500
 """An estimate. It is the same for every plan, and so changes no choice."""
 
@@ -142,9 +143,7 @@ class _Writer:
             return
 
         def of_slot(slot: Value, _: None) -> None:
-            start = self._context.parameters[SortedSlots.positions]
-            address = build.value("offset", start, slot.to(I64) * _POSITION_BYTES)
-            row = build.value("global.load", address, result=I32)
+            row = sorted_row(self._context, slot)
             with build.when(row > NO_ROW):
                 visit(row)
 

@@ -12,9 +12,8 @@ from kcc.dtypes import MAX_SIZE, DType
 from kcc.frontend.sections import Experts
 from kcc.ir import Index, Kernel, Type, Value
 from kcc.ir.types import F32, I32, I64, POINTER
-from kcc.lower.experts.sort import INDEX_BYTES
 from kcc.lower.interfaces import LaunchStage
-from kcc.lower.kernel.indices import ExpertIds
+from kcc.lower.kernel.indices import ExpertIds, sorted_row
 from kcc.lower.kernel.row_map import NO_ROW
 from kcc.lower.kernel.scope import Scope
 from kcc.lower.layouts import CHUNK_BYTES
@@ -102,10 +101,7 @@ class _Writer:
         build, experts = self._build, self._combine.experts
         slot = token * experts.choices + choice
         if self._combine.is_sorted:
-            address = build.value(
-                "offset", self._parameters["positions"], slot.to(I64) * INDEX_BYTES
-            )
-            return build.value("global.load", address, result=I32)
+            return sorted_row(self._scope, slot)
         key = ExpertIds(self._scope, experts.count, experts.choices).key(slot)
         return build.select(key < experts.count, slot, NO_ROW)
 

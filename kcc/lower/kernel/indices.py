@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kcc.ir import Index, Value
 from kcc.ir.types import I32, I64
 from kcc.lower.kernel.scope import Scope
-from kcc.lower.problem.grouping import Slots
+from kcc.lower.problem.grouping import Slots, SortedSlots
 
 _WORD_BYTES = 4
 _LARGEST = 2**31 - 1
@@ -66,6 +66,13 @@ class ExpertIds:
         """Its expert, or `count` if that is not held here. Seen as unsigned, -1 is too large."""
         position = slot // self._choices * self._pitch + slot % self._choices
         return self._build.value("umin", self._ids.load(position), self._count)
+
+
+def sorted_row(scope: Scope, slot: Value) -> Value:
+    """Where kcc's sort has put it, or -1 if its expert is not held."""
+    start, build = scope.parameters[SortedSlots.positions], scope.build
+    address = build.value("offset", start, slot.to(I64) * _WORD_BYTES)
+    return build.value("global.load", address, result=I32)
 
 
 class Tokens(NamedTuple):
