@@ -38,16 +38,19 @@ def _where(condition: Value, chosen: Value, otherwise: Value) -> Value:
     return build.select(build.value("feq", condition, 0.0), otherwise, chosen)
 
 
-def _quotient(x: Value, y: Value, reciprocal: Value) -> Value:
+def _quotient(x: Value, y: Value, reciprocal: Value, *, is_finite: bool = False) -> Value:
     """x / y, correctly rounded, from the correctly rounded 1 / y.
 
     Brisebarre, Muller and Raina, "Accelerating correctly rounded floating-point division when the
-    divisor is known in advance" (2004). Where the correction is NaN, the estimate needs none.
+    divisor is known in advance" (2004). An infinite y or estimate makes the correction NaN, and
+    needs none. `is_finite` promises that there is neither.
     """
     op = x.builder.value
     estimate = op("fmul", x, reciprocal)
     excess = op("fma", estimate, y, op("fneg", x))
     corrected = op("fma", op("fneg", excess), reciprocal, estimate)
+    if is_finite:
+        return corrected
     return x.builder.select(op("feq", corrected, corrected), corrected, estimate)
 
 
@@ -175,6 +178,7 @@ FUNCTIONS: Mapping[str, Function] = {
     # A program cannot name these.
     "round_to_fp8_e4m3": Function(partial(rounded_to_minifloat, "fp8_e4m3"), 6),
     "quotient": Function(_quotient, 5),
+    "finite_quotient": Function(partial(_quotient, is_finite=True), 3),
     "power_of_two_scale": Function(_power_of_two_scale, 5),
     "from_integer": Function(lambda bits: bits.builder.value("from_integer", bits.view(I32))),
     "in_first_chunk": Function(_in_first_chunk),

@@ -35,6 +35,9 @@ QUAD_LANES, _QUAD_COLUMNS = (2, 4), 8
 _EXACT_COLUMNS = 2**24
 """An f32 counts so far."""
 _STAGED_RUN = CHUNK_BYTES // 4
+_FEWEST_TO_TRADE = 4
+_Trades = tuple[tuple[int, int], ...]
+"""Pairs of strides: one between two lanes, and a later one that takes its place."""
 
 
 @dataclass(frozen=True)
@@ -230,7 +233,7 @@ class _Expander:
                 if node.function == "max":  # Its order does not matter, and shuffles are slow.
                     strides.sort(key=site.lanes.__contains__)
                 first = replace(site, offset=site.offset // run * run)
-                return self._block(node, first, tuple(strides))
+                return self._block(node, first, tuple(strides), _trades(strides, site.lanes))
             case Load(tensor=tensor):
                 return self._element(tensor, site)
             case Staged():
@@ -247,17 +250,28 @@ class _Expander:
         is_exact = 0 <= column <= _EXACT_COLUMNS and not site.half
         return is_exact and column % (self._window / 2**site.by_runs) == 0
 
-    def _expand_block(self, node: Reduce, first: Site, strides: tuple[int, ...]) -> int:
+    def _expand_block(
+        self, node: Reduce, first: Site, strides: tuple[int, ...], trades: _Trades
+    ) -> int:
         """Over the columns that the strides reach from `first`, as if no lane added to it."""
         if not strides:
             term = self._at(node.arguments[0], first)
             return self._add(Inside(first, term)) if node.is_ragged else term
         earlier, half = strides[:-1], strides[-1]
-        own = self._block(node, first, earlier)
-        if half in first.lanes:
-            other = self._add(Neighbours(first.lanes.index(half), own))
+
+        def partial_at(offset: int) -> int:
+            return self._block(node, replace(first, offset=first.offset + offset), earlier, trades)
+
+        own, traded = partial_at(0), dict(trades)
+        lanes = [traded.get(each, each) for each in first.lanes]
+        if half in traded:
+            bit, far = first.lanes.index(half), partial_at(traded[half])
+            own, sent = (self._add(Pick(bit, each)) for each in ((own, far), (far, own)))
+            other = self._add(Neighbours(bit, sent))
+        elif half in lanes:
+            other = self._add(Neighbours(lanes.index(half), own))
         else:
-            other = self._block(node, replace(first, offset=first.offset + half), earlier)
+            other = partial_at(half)
         return self._add(Call(node.function, (own, other)))
 
     def _element(self, tensor: Tensor | None, site: Site) -> int:
@@ -270,6 +284,21 @@ class _Expander:
         index = site.offset % length
         first = replace(site, offset=site.offset - index)
         return self._add(Element(Read(tensor, first, length), index))
+
+
+def _trades(strides: Sequence[int], lanes: Sequence[int]) -> _Trades:
+    """Two lanes that have many partial sums to exchange can each finish half of them.
+
+    That halves their shuffles. From then on, they lie as far apart as those halves do.
+    """
+    trades, left = [], list(strides)
+    while left:
+        stride, *left = left
+        within_a_lane = [each for each in left if each not in lanes]
+        if stride in lanes and 2 ** len(within_a_lane) >= _FEWEST_TO_TRADE:
+            trades.append((stride, within_a_lane[-1]))
+            left.remove(within_a_lane[-1])
+    return tuple(trades)
 
 
 def _before_split(site: Site, run: int, side: int) -> Site:

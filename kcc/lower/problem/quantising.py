@@ -13,7 +13,7 @@ from kcc.frontend.sections import ScaleRounding
 
 _LEAST_MAXIMUM = 1e-10
 """So that a block of zeros has a scale that can be divided by."""
-_LARGEST_INT8 = 127
+_LARGEST_INT8, _LARGEST_F32 = 127, 2.0**128 - 2.0**104
 
 
 def divided(value: Node, scale: Node) -> Node:
@@ -42,7 +42,9 @@ def in_blocks(
         return apply("where", apply("equal", scales, 0.0), 0.0, elements), scales
     if scale.dtype == "f32":
         scales = f32_scale(maximum, dtype)
-        return divided(value, scales), scales
+        # No value exceeds the maximum. If that is infinite, a reciprocal of 0 decides the result.
+        divisor, reciprocal = apply("min", scales, _LARGEST_F32), apply("divide", 1.0, scales)
+        return apply("finite_quotient", value, divisor, reciprocal), scales
     half, exponent = frexp(_largest(dtype))
     # The least significand with which a block's maximum takes the next power of two.
     threshold = {"up": 2 * half + 2**-23, "ocp": 2.0, "aiter": 1.75}[rounding]

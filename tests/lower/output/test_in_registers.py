@@ -80,13 +80,17 @@ def test_each_team_loads_its_rows_before_k_ends(trips):
     assert_passes(build(spec), [Case((130, 128, 16 * trips))])
 
 
-def test_a_block_is_summed_in_the_same_order_either_way():
-    tables = program("out = block_sum(acc * gain, 64)", gain=[64]) | {"out": {"dtype": "f32"}}
+@pytest.mark.parametrize(("block", "shuffles"), [(16, 4), (32, 5), (64, 8), (128, 14)])
+def test_a_block_is_summed_in_the_same_order_either_way(block, shuffles):
+    text = f"out = block_sum(acc * gain, {block})"
+    tables = program(text, gain=[block]) | {"out": {"dtype": "f32"}}
     random, results = np.random.default_rng(0), {}
-    a, b = (random.integers(-9, 9, (rows, 16)).astype(ml_dtypes.bfloat16) for rows in (5, 64))
-    gain = random.normal(size=64).astype(np.float32)
-    for spec in wide(tables), wide(tables, warps=[4, 2]):
-        out = results[store_of(spec)] = np.zeros((5, 64), np.float32)
+    a, b = (random.integers(-9, 9, (rows, 16)).astype(ml_dtypes.bfloat16) for rows in (5, block))
+    gain = random.normal(size=block).astype(np.float32)
+    for spec in wide(tables, block), wide(tables, block, warps=[4, 2]):
+        out = results[store_of(spec)] = np.zeros((5, block), np.float32)
         launch_packed(spec, {"a": a, "b": b, "out": out, "gain": gain})
     assert np.array_equal(results["store_from_registers"], results["store_by_rows"])
     assert results["store_by_rows"].all()
+    assembly = build(wide(tables, block)).assembly
+    assert assembly.count("shfl.sync") == 2 * shuffles + 3  # Two rows; and the set-up has three.
