@@ -72,8 +72,6 @@ def families_for_few_tiles(problem: Problem) -> Iterator[Family]:
         if is_layer and problem.extents["n"].maximum <= _MOST_COLUMNS_FOR_FOURS:
             tiles = list(product([128], (48, 64, 80, 96), [line]))
             yield Family({}, {"tile": tiles, "cluster": _FOURS}, may_split=False)
-            tiles = list(product(range(80, 129, 16), [64], [line]))
-            yield _swapped(tiles, _FOURS)._replace(may_split=False)
         heights = _LOW_HEIGHTS if is_layer else (8, 16, 32)
         yield _swapped(product(heights, (64, 128), depths), _ALONE, (1, 2) if is_layer else (2,))
     if not (is_layer or (widened and problem.extents["n"].fixed)):
