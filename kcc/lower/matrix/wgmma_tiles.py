@@ -95,7 +95,7 @@ def _tallest_swapped(problem: Problem, width: int) -> int:
     in taller tiles, and the whole artifact must then be built again."""
     epilogue = problem.epilogue
     if epilogue.is_scattered:
-        return 144
+        return 128
     return 176 if width == 256 and (epilogue.early_loads or epilogue.late_loads) else 256
 
 
