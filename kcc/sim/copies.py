@@ -12,9 +12,19 @@ while it holds what one earlier write left, or has never been written.
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kcc.sim.footprint import Footprint
 from kcc.sim.order import Access, timeline_of
+
+
+class Reads(NamedTuple):
+    """Those of one range by some instructions, which count as the last of them until one races."""
+
+    start: int
+    stop: int
+    parts: tuple[tuple[Footprint, int], ...]
+    """What each reads, in whole chunks, and by how much its stamp is less than the last."""
 
 
 @dataclass(slots=True)
@@ -24,7 +34,7 @@ class Copy:
     footprint: Footprint
     stamp: int
     """With its lane, as the shadow would hold it. It is 0 for a gap that was never written."""
-    reads: list[tuple[Footprint, Access]] = field(default_factory=list)
+    reads: list[tuple[Reads, Access]] = field(default_factory=list)
     """Those since."""
     last_reads: dict[int, int] = field(default_factory=dict)
     """On each timeline."""
@@ -58,19 +68,19 @@ class Copies:
         self._copies[place] = Copy(footprint, int(access.marks()))
         return True
 
-    def read(self, footprint: Footprint, access: Access) -> int:
+    def read(self, reads: Reads, access: Access) -> int:
         """Note a read, if it lies within ranges whose copies it follows.
 
         Return the stamp of the latest of those copies, which is at least 1, or else 0.
         """
-        place = bisect_right(self.starts, footprint.start) - 1
+        place = bisect_right(self.starts, reads.start) - 1
         if place < 0:
             return 0
         copy, stamp = self._copies[place], access.stamp
-        if copy.footprint.stop >= footprint.stop:  # Nearly always, one range holds it all.
+        if copy.footprint.stop >= reads.stop:  # Nearly always, one range holds it all.
             if not access.clock.covers(copy.stamp, access.async_proxy):
                 return 0
-            copy.reads.append((footprint, access))
+            copy.reads.append((reads, access))
             copy.last_reads[timeline_of(stamp)] = stamp
             return copy.stamp or 1
         first, latest = place, 1
@@ -79,13 +89,13 @@ class Copies:
             if not access.clock.covers(copy.stamp, access.async_proxy):
                 return 0
             latest, place = max(latest, copy.stamp), place + 1
-            if copy.footprint.stop >= footprint.stop:
+            if copy.footprint.stop >= reads.stop:
                 break
             if self.starts[place : place + 1] != [copy.footprint.stop]:
                 return 0
         timeline = timeline_of(access.stamp)
         for copy in self._copies[first:place]:
-            copy.reads.append((footprint, access))
+            copy.reads.append((reads, access))
             copy.last_reads[timeline] = access.stamp
         return latest
 

@@ -262,7 +262,8 @@ class _Function:
             for x, y, z in pending.start_each():
                 self._program.run(launch, [(x + rank, y, z) for rank in range(size)])
 
-        ran = [pair for pair in zip(listing.statements, launch.executions, strict=True) if pair[1]]
+        totals = np.add(launch.executions, launch.repeated_executions).tolist()
+        ran = [pair for pair in zip(listing.statements, totals, strict=True) if pair[1]]
         executions: Counter[int] = Counter()
         for statement, count in ran:
             executions[statement.line] = max(executions[statement.line], count)

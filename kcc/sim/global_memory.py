@@ -6,9 +6,8 @@ The gaps of a view do not exist, and shadows are kept by element, so a pitch cos
 import ctypes
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,8 @@ from numpy.typing import NDArray
 from kcc.runtime.driver import Tensor
 from kcc.sim.arrays import Bytes, Flags, Integers, Memory, all_set, any_set, sparse_zeros
 from kcc.sim.order import Access, History
-from kcc.sim.shadow import Kind, Shadow
+from kcc.sim.shadow import Kind
+from kcc.sim.tensor_shadow import TensorShadow
 
 _SIGNED, _UNSIGNED = np.dtype(np.int64), np.dtype(np.uint64)
 _4_GIB = 1 << 32
@@ -117,9 +117,7 @@ class _Region:
             memory = (ctypes.c_uint8 * span).from_address(array.ctypes.data)
             self.windows = Memory(np.frombuffer(memoryview(memory), np.uint8))
             if tensor.writable:
-                describe = partial(_describe_elements, name, array.shape)
-                self.shadow = Shadow(array.size, history, describe)
-                self._written = space.written(array).reshape(-1)
+                self.shadow = TensorShadow(name, array, space.written(array), history)
 
     def overlaps(self, other: "_Region") -> bool:
         return -other.size_bytes < other.address - self.address < self.size_bytes
@@ -138,17 +136,8 @@ class _Region:
         return rest <= self._row_bytes - width_bytes, packed
 
     def touch(self, kind: Kind, packed: Integers, width_bytes: int, access: Access) -> None:
-        if self.shadow is not None:
-            steps = np.arange(-(-width_bytes // self._item_bytes))
-            cells = (packed // self._item_bytes)[:, None] + steps
-            self.shadow.touch(kind, cells, access)
-            if kind != "read":
-                self._written[cells] = True
-
-
-def _describe_elements(name: str, shape: tuple[int, ...], cells: Integers) -> str:
-    ends = (np.unravel_index(cell, shape) for cell in (cells.min(), cells.max()))
-    return " to ".join(f"{name}{[int(index) for index in end]}" for end in ends)
+        if self.shadow:
+            self.shadow.touch(kind, packed, width_bytes, access)
 
 
 def _of_rows(access: Access, rows: Integers) -> Access:
@@ -177,6 +166,7 @@ class GlobalMemory:
         self._regions = [_Region(*item, space, history) for item in ordered if all(item[1].shape)]
         outputs = [each for each in self._regions if each.shadow]
         self._constant = {it for it in self._regions if not any(map(it.overlaps, outputs))}
+        self.has_aliases = any(a.overlaps(b) for a in outputs for b in self._regions if a is not b)
         self._loads: dict[tuple[bytes, int], Bytes] = {}
         """Small ones from tensors that cannot change. Many warps load the same offset or scale."""
 
@@ -197,17 +187,22 @@ class GlobalMemory:
             data[part.rows] = part.region.read(part, width_bytes)
         return data
 
+    def peek(self, addresses: Integers, width_bytes: int) -> bytes:
+        """What a load that has been made would give now. It is no access."""
+        if (kept := self._loads.get((addresses.tobytes(), width_bytes))) is not None:
+            return kept.tobytes()
+        data = np.zeros((addresses.size, width_bytes), np.uint8)
+        for part in self._parts(self._regions, addresses, width_bytes):
+            data[part.rows] = part.region.read(part, width_bytes)
+        return data.tobytes()
+
     def holds_constant(self, addresses: Integers, data: Bytes) -> bool:
         """Whether these rows lie there, in tensors that cannot change. It is no access."""
         width_bytes, found = data.shape[1], np.zeros(addresses.size, np.bool_)
-        for region in self._constant:
-            offsets = addresses - region.address
-            inside, packed = region.find(offsets, width_bytes)
-            if (rows := np.flatnonzero(inside)).size:
-                part = _Part(region, rows, offsets[rows], packed[rows])
-                if region.read(part, width_bytes).tobytes() != data[rows].tobytes():
-                    return False
-            found |= inside
+        for part in self._parts(self._constant, addresses, width_bytes):
+            if part.region.read(part, width_bytes).tobytes() != data[part.rows].tobytes():
+                return False
+            found[part.rows] = True
         return all_set(found)
 
     def store(self, addresses: Integers, data: Bytes, access: Access) -> None:
@@ -244,6 +239,20 @@ class GlobalMemory:
                 windows.write(offsets[turn], new.view(np.uint8))
                 chosen, offsets = np.delete(chosen, turn), np.delete(offsets, turn)
         return before
+
+    @staticmethod
+    def _parts(
+        regions: Iterable[_Region], addresses: Integers, width_bytes: int
+    ) -> Iterator[_Part]:
+        least, greatest = int(addresses.min()), int(addresses.max())
+        for region in regions:
+            if least < region.address + region.size_bytes and greatest >= region.address:
+                offsets = addresses - region.address
+                inside, packed = region.find(offsets, width_bytes)
+                if all_set(inside):
+                    yield _Part(region, slice(None), offsets, packed)
+                elif (rows := np.flatnonzero(inside)).size:
+                    yield _Part(region, rows, offsets[rows], packed[rows])
 
     def _resolve(
         self, kind: Kind, addresses: Integers, width_bytes: int, access: Access

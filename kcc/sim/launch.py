@@ -12,7 +12,7 @@ from typing import Protocol
 
 from kcc.sim.global_memory import GlobalMemory
 from kcc.sim.listing import Listing
-from kcc.sim.order import History
+from kcc.sim.order import History, Integers
 from kcc.sim.pending import Pending
 
 _LOOP_TRIPS_IN_A_TURN = 16
@@ -39,6 +39,8 @@ class Pause:
     until: Callable[[], bool] | None = None
     reason: Callable[[], str] = str
     """What it waits for, should that never come."""
+    trips: int = 1
+    """With no `until`, the backward branches that it stands for."""
 
 
 @dataclass
@@ -58,6 +60,8 @@ class Launch:
     """By line."""
     skips_repeats: bool = False
     """Whether a workgroup may be spared, if one that was given just the same has already run."""
+    repeated_executions: Integers | int = 0
+    """With `skips_repeats`, those of the workgroups that could be, which `executions` lacks."""
 
     def interleave(self, warps: Iterable[Iterator[Pause]]) -> None:
         """Run a cluster's warps to their ends."""
@@ -71,7 +75,8 @@ class Launch:
                 while pause and trips[warp] < turn_ends and (pause.until is None or pause.until()):
                     stuck = False
                     pause = next(warp, None)
-                    trips[warp] += pause is not None and pause.until is None
+                    if pause and pause.until is None:
+                        trips[warp] += pause.trips
                 if pause is None:
                     del paused[warp]
                     continue

@@ -18,6 +18,7 @@ A stamp is one integer, so that NumPy can check many at once. From its high bits
     lane      accesses with the same timeline and lane follow each other without any wait
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +30,7 @@ from kcc.sim.listing import Listing
 __all__ = [
     "ANY_LANE",
     "MAX_CLUSTERS",
+    "STAMP_STEP",
     "Access",
     "Clock",
     "History",
@@ -43,6 +45,9 @@ _EVENTS = 1 << _CLUSTER_SHIFT - _EVENT_SHIFT
 _EVENT_BITS = _EVENTS - 1 << _EVENT_SHIFT
 
 MAX_CLUSTERS = (1 << 63 - _CLUSTER_SHIFT) - 1
+
+STAMP_STEP = 1 << _EVENT_SHIFT
+"""From a stamp to the next that is issued, if that is on the same timeline."""
 
 ANY_LANE = (1 << _TIMELINE_SHIFT) - 1
 """The lane of an access that follows nothing by itself: a copy engine's, or several lanes'."""
@@ -158,11 +163,19 @@ class History:
 
     def stamp(self, timeline: int, line: int, warp: str) -> int:
         lines, warps = self._events[-1]
-        if (event := len(lines)) == _EVENTS:
+        if (event := len(lines)) >= _EVENTS:
             raise self.hazard(f"the kernel does not end after {event} accesses", (line, warp))
         lines.append(line)
         warps.append(warp)
         return self._cluster_bits | (event << _EVENT_SHIFT | timeline << _TIMELINE_SHIFT | ANY_LANE)
+
+    def stamps(self, timeline: int, lines: Sequence[int], warp: str) -> range:
+        """One for each line, in order."""
+        all_lines, warps = self._events[-1]
+        all_lines += lines[:-1]
+        warps += [warp] * (len(lines) - 1)
+        last = self.stamp(timeline, lines[-1], warp)
+        return range(last - (len(lines) - 1) * STAMP_STEP, last + 1, STAMP_STEP)
 
     def site(self, stamp: int) -> tuple[int, str]:
         """The line and the warp that a stamp was issued to."""

@@ -149,6 +149,12 @@ class Shadow:
             visits.stamps[cells] = np.maximum(visits.stamps[cells], stamp)
             visits.latest = max(visits.latest, stamp | ANY_LANE)
 
+    def record_read(self, cells: Integers, stamp: int, lanes: Integers | int, known: int) -> None:
+        """One that cannot race. `known` is the latest stamp of its timeline that it followed."""
+        timeline = timeline_of(stamp)
+        visits = self._visits.get(("read", timeline)) or self._add_visits("read", timeline)
+        visits.add(cells, stamp, lanes, known)
+
     @property
     def has_one_writer_for_each_cell(self) -> bool:
         """Whether a read that follows a cell's last write has nothing else to race with."""
@@ -183,6 +189,20 @@ class Shadow:
         for stamps in self._writes, *(it.stamps for it in self._visits.values() if it.latest):
             if np.count_nonzero(held := stamps[source]):  # Writing zeros would cost a page.
                 stamps[destination] = held
+
+    def split(self, parts: int, describe: Callable[[Integers], str]) -> None:
+        """Make each cell into so many, which share its history. No read may be deferred."""
+
+        def finer(stamps: Integers, is_used: bool) -> Integers:
+            found = sparse_zeros((stamps.size, parts), np.int64)
+            if is_used:
+                cells = np.flatnonzero(stamps)
+                found[cells] = stamps[cells, None]
+            return found.reshape(-1)
+
+        self._writes, self._describe = finer(self._writes, bool(self._latest_writes)), describe
+        for visits in self._visits.values():
+            visits.stamps, visits.size = finer(visits.stamps, True), self._writes.size
 
     def outstanding(self, clock: Clock) -> tuple[int, str] | None:
         """The stamp and the bytes of some access that `clock` does not cover."""

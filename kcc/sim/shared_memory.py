@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kcc.sim.arrays import Bytes, Flags, Integers, Memory, all_set, any_set
-from kcc.sim.copies import Copies
+from kcc.sim.copies import Copies, Reads
 from kcc.sim.footprint import CHUNK_BYTES, FIRST_BYTE_CELL, Footprint
 from kcc.sim.order import Access, Clock, History
 from kcc.sim.sectors import Sectors
@@ -67,7 +67,8 @@ class SharedMemory:
     def read(self, footprint: Footprint, access: Access) -> tuple[Bytes, Origins | None]:
         """Return the bytes, and the origin of each if any is undefined."""
         if access.async_proxy:
-            if self.read_copied(footprint, access):
+            reads = Reads(footprint.start, footprint.stop, ((footprint, 0),))
+            if footprint.is_whole_chunks and _is_engine(access) and self.read_copied(reads, access):
                 data, blanks = self.peek(footprint), self.blanks(footprint)
                 if blanks is None:
                     return data, None
@@ -88,16 +89,14 @@ class SharedMemory:
         origins[origins == _NEVER_WRITTEN] = self._history.site(access.stamp)[0]
         return data, np.broadcast_to(origins, data.shape)
 
-    def read_copied(self, footprint: Footprint, access: Access) -> int:
-        """Record a read of what copies wrote and the reader may see, and return their last stamp.
+    def read_copied(self, reads: Reads, access: Access) -> int:
+        """Record an engine's reads of copies that it may see, and return the last one's stamp.
 
-        It may take in gaps, some of which may be `blanks`. For any other read, return 0.
+        They may take in gaps, some of which may be `blanks`. For any other reads, return 0.
         """
-        if not (footprint.is_whole_chunks and _is_engine(access)):
-            return 0
-        if stamp := self._copies.read(footprint, access):
+        if stamp := self._copies.read(reads, access):
             return stamp
-        return self._copies.read(footprint, access) if self._add_gaps(footprint) else 0
+        return self._copies.read(reads, access) if self._add_gaps(reads.start, reads.stop) else 0
 
     def blanks(self, footprint: Footprint) -> Flags | None:
         """Which chunks were never written, if any, of those that `read_copied` has vouched for."""
@@ -159,9 +158,8 @@ class SharedMemory:
             problem = f"a workgroup may exit while its shared memory is still in use: {where}"
             raise self._history.hazard(problem, stamp)
 
-    def _add_gaps(self, footprint: Footprint) -> bool:
+    def _add_gaps(self, start: int, stop: int) -> bool:
         """Have `_copies` keep what it lacks of a read, and say whether it now has all of it."""
-        start, stop = footprint.start, footprint.stop
         start, stop = start - start % _GAP_ALIGNMENT_BYTES, stop + -stop % _GAP_ALIGNMENT_BYTES
         if start < 0 or stop > self.size_bytes:
             return False
@@ -209,8 +207,9 @@ class SharedMemory:
         """Bring the shadow of these bytes up to date."""
         for copy in self._copies.remove(start, stop):
             self._shadow.record("write", copy.footprint.chunks, copy.stamp)
-            for footprint, access in copy.reads:
-                self._shadow.record("read", footprint.chunks, int(access.marks()))
+            for reads, access in copy.reads:
+                for footprint, earlier in reads.parts:
+                    self._shadow.record("read", footprint.chunks, int(access.marks()) - earlier)
 
     def _split(self, chunks: Integers) -> None:
         cells = chunks * CHUNK_BYTES + np.arange(FIRST_BYTE_CELL, FIRST_BYTE_CELL + CHUNK_BYTES)

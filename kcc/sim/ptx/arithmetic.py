@@ -175,11 +175,11 @@ def _divide(operands: Operands, name: str, kind: str) -> Execute:
 @cache
 def _extreme_or_nan(name: str) -> _Function:
     """−0 is less than +0."""
-    sign = 1 if name == "min" else -1
+    extreme, of_signs = (np.minimum, operator.or_) if name == "min" else (np.maximum, operator.and_)
 
     def of_two(a: Values, b: Values) -> Values:
-        is_first = (sign * a < sign * b) | (a != a) | ((a == b) & np.signbit(sign * a))
-        return np.where(is_first, a, b)
+        if_equal = of_signs(a.view(np.uint32), b.view(np.uint32)).view(np.float32)
+        return np.where(a == b, if_equal, extreme(a, b))
 
     return lambda *values: reduce(of_two, values)
 

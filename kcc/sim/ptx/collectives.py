@@ -25,7 +25,7 @@ _SHUFFLES = {
 
 
 @lru_cache(maxsize=1024)
-def _shuffled_lanes(mode: str, *operands: bytes) -> tuple[Values, Values]:
+def _shuffled_lanes(mode: str, *operands: bytes) -> tuple[Values, bytes]:
     """The lane that each reads, and whether that is the one that it asked for."""
     b, c = (np.frombuffer(each, np.uint32).astype(np.int64) for each in operands)
     segment = c >> 8 & 31
@@ -33,7 +33,7 @@ def _shuffled_lanes(mode: str, *operands: bytes) -> tuple[Values, Values]:
     limit = first | c & 31 & ~segment
     wanted = _SHUFFLES[mode](LANE_IDS, b & 31, first, segment)
     valid = wanted >= limit if mode == "up" else wanted <= limit
-    return np.where(valid, wanted, LANE_IDS), valid
+    return np.where(valid, wanted, LANE_IDS), valid.tobytes()
 
 
 @TABLE.add(r"shfl\.sync\.(idx|up|down|bfly)\.b32")
@@ -43,14 +43,15 @@ def _shuffle(operands: Operands, mode: str) -> Execute:
 
     def execute(warp: Warp, lanes: Lanes) -> None:
         warp.require_lanes(lanes, warp.uniform(members, lanes))
-        b, c = (warp.defined_bytes(each, lanes, "an operand") for each in (selector, bounds))
+        b = warp.defined_bytes(selector, lanes, "an operand")
+        c = warp.defined_bytes(bounds, lanes, "an operand")
         (wanted, valid), doubt = _shuffled_lanes(mode, b, c), warp.doubt((source,), lanes.bits)
         if doubt or lanes.bits != ALL:
             doubt = doubt or Undefined(0, warp.line)
             bits = lanes.where((doubt.lanes | ALL & ~lanes.bits) >> wanted & 1 != 0).bits
             doubt = Undefined(bits, doubt.origin) if bits else None
-        warp.write(destination, warp.values[source][wanted], lanes, doubt)
-        warp.write(flag, valid, lanes, None)
+        warp.write_bytes(destination, warp.values[source][wanted].tobytes(), lanes.bits, doubt)
+        warp.write_bytes(flag, valid, lanes.bits)
 
     return execute
 

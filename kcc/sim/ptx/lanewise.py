@@ -15,8 +15,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
-from operator import itemgetter
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ from kcc.sim.ptx import wgmma
 from kcc.sim.ptx.decoding import Step
 from kcc.sim.ptx.doubts import Flow, Flows, selected
 from kcc.sim.ptx.knowledge import ALL
-from kcc.sim.ptx.registers import TYPES, Values, bits_of, splitter
+from kcc.sim.ptx.registers import TYPES, Values, bits_of, reader, splitter
 from kcc.sim.ptx.warp import Lanes, Undefined, Warp, merged
 
 _Compute = Callable[[tuple[bytes, ...]], Sequence[bytes]]
@@ -35,6 +34,8 @@ _CACHED_RESULTS = 2048
 """For each function and size of batch."""
 _CACHED_STRETCHES = 16384
 """Among all kernels."""
+_CACHED_DATA, _LEAST_CACHED_CALLS = 64, 6
+"""Data seldom recurs, but all the warps beyond the end of a row compute on the same zeros."""
 
 
 def same(value: Values) -> Values:
@@ -79,21 +80,22 @@ class _Call(NamedTuple):
     destinations: tuple[int, ...]
 
 
-class _Addressing:
-    """The part of a stretch whose results are cached as a whole."""
+class _Part:
+    """Some of a stretch, whose results are cached as a whole."""
 
     def __init__(
         self,
         operations: Sequence[Lanewise],
+        calls: Sequence[_Call],
         kept: Collection[int],
         literals: Mapping[int, bytes],
     ) -> None:
         inputs, outputs = _inputs_and_outputs(operations)
-        self._calls = [_call(batch) for batch in _batches(operations)]
+        self._calls = calls
         self._literals = {each: literals[each] for each in inputs if each in literals}
         self._sources = [each for each in inputs if each not in literals]
         self._destinations = [each for each in outputs if each in kept]
-        self.sources = _reader(self._sources)
+        self.sources = reader(self._sources)
 
     def compute(self, *values: bytes) -> dict[int, bytes]:
         raw = self._literals | dict(zip(self._sources, values, strict=True))
@@ -101,58 +103,84 @@ class _Addressing:
         return {each: raw[each] for each in self._destinations}
 
 
-_cached_addressing = lru_cache(_CACHED_STRETCHES)(_Addressing.compute)
+_cached_addressing = lru_cache(_CACHED_STRETCHES)(_Part.compute)
+_cached_data = lru_cache(_CACHED_DATA)(_Part.compute)
+
+
+class _Plan(NamedTuple):
+    addressing: _Part | None
+    data: _Part | None
+    calls: Sequence[_Call]
+    """In place of `data`, if it is too short to be worth a look in the cache."""
 
 
 class Stretch:
     """Lanewise statements with no guards, of which only the first may be a branch's target.
 
-    `mentions` counts the statements of the whole kernel that name each register.
+    `mentions` counts the statements of the whole kernel that name each register, and `fragments`
+    are those that any wgmma may hold.
     """
 
     def __init__(
         self,
         steps: Sequence[Step],
-        stop: int,
         mentions: Counter[int],
+        fragments: frozenset[int],
         literals: Mapping[int, bytes],
     ) -> None:
         self.steps = steps
-        self.stop = stop
-        """The index of the statement after it."""
         ours = Counter(register for step in steps for register in step.registers)
-        self.registers = frozenset(ours)
+        self.registers = fragments.intersection(ours)
+        """Only those that matter to a wgmma."""
         self._operations = list(filter(None, map(operation_of, steps)))
         inputs, outputs = _inputs_and_outputs(self._operations)
-        self._inputs = inputs - literals.keys()
+        self.inputs = inputs - literals.keys()
         # An input that is also written carries a value from one trip to the next.
-        self._outputs = {it for it in outputs if it in inputs or mentions[it] > ours[it]}
-        self._old_values = _reader(tuple(self._outputs))
+        self.outputs = {it for it in outputs if it in inputs or mentions[it] > ours[it]}
+        self._lasting = tuple(self.inputs | self.outputs)
+        self._old_values = reader(tuple(self.outputs))
         self._literals = literals
-        self._plan: tuple[_Addressing | None, list[_Call]] | None = None
+        self._plan: _Plan | None = None
+
+    @staticmethod
+    def takes(steps: Sequence[Step], step: Step) -> bool:
+        return isinstance(step.execute, Lanewise)
 
     def try_run(self, warp: Warp, lanes: Lanes) -> bool:
         """False if its steps must run one by one, to follow undefined data or report a hazard."""
-        raw, undefined, bits = warp.values.raw, warp.undefined.keys(), lanes.bits
-        if not warp.held.isdisjoint(self.registers) and not wgmma.try_reclaim(warp, self.registers):
-            return False
-        if not undefined.isdisjoint(self._inputs):
-            if (doubts := self._flows.before(warp, bits)) is None:
+        raw, bits = warp.values.raw, lanes.bits
+        if self.registers:
+            if not wgmma.try_reclaim(warp, self.registers):
                 return False
-            doubts.apply(warp, bits)
-        elif not undefined.isdisjoint(self._outputs):
-            warp.define(undefined & self._outputs, bits)
-        warp.since_wgmma_fence.add(self)
+            warp.since_wgmma_fence.add(self)
+        if not warp.undefined.keys().isdisjoint(self._lasting) and not self._pass_doubts(
+            warp, bits
+        ):
+            return False
         # Lanes that are off compute too, and are then put back.
-        before = () if bits == ALL else zip(self._outputs, self._old_values(raw), strict=True)
-        addressing, calls = self._plan or self._make_plan()
+        before = () if bits == ALL else zip(self.outputs, self._old_values(raw), strict=True)
+        addressing, data, calls = self._plan or self._make_plan()
         if addressing:
             raw.update(_cached_addressing(addressing, *addressing.sources(raw)))
-        if calls:
+        if data:
+            raw.update(_cached_data(data, *data.sources(raw)))
+        elif calls:
             _run(calls, raw)
         for register, old in before:
             if (new := raw[register]) != old:
                 raw[register] = merged(new, old, bits)
+        return True
+
+    def _pass_doubts(self, warp: Warp, lanes: int) -> bool:
+        undefined = warp.undefined.keys()
+        if lanes != ALL and not warp.doubt(self._lasting, lanes):
+            return True  # Only the lanes that are off have any.
+        if undefined.isdisjoint(self.inputs):
+            warp.define(undefined & self.outputs, lanes)
+        elif doubts := self._flows.before(warp, lanes):
+            doubts.apply(warp, lanes)
+        else:
+            return False
         return True
 
     @cached_property
@@ -161,28 +189,20 @@ class Stretch:
             Flow(step.line, it.destination, it.sources, isinstance(it, Selection))
             for step, it in zip(self.steps, self._operations, strict=True)
         ]
-        return Flows(flows, self._inputs, self._outputs)
+        return Flows(flows, self.inputs, self.outputs)
 
-    def _make_plan(self) -> tuple[_Addressing | None, list[_Call]]:
+    def _make_plan(self) -> _Plan:
         """Many stretches never run, so this waits until one does."""
         cached, others = _separate(self._operations, self._literals)
-        addressing = _Addressing(cached, self._outputs, self._literals) if cached else None
-        self._plan = addressing, [_call(batch) for batch in _batches(others)]
+        part, calls = partial(_Part, kept=self.outputs, literals=self._literals), _calls(others)
+        addressing = part(cached, _calls(cached)) if cached else None
+        data = part(others, calls) if len(calls) >= _LEAST_CACHED_CALLS else None
+        self._plan = _Plan(addressing, data, calls)
         return self._plan
 
 
-def stretches(steps: Sequence[Step], literals: Mapping[int, bytes]) -> dict[int, Stretch]:
-    """By the index of their first statements."""
-    targets = {target for step in steps for target in step.targets}
-    mentions = Counter(each for step in steps for each in (*step.registers, *step.fragments))
-    found, first = {}, None
-    for index, step in enumerate([*steps, None]):
-        belongs = step and operation_of(step)
-        if first is not None and (not belongs or index in targets):
-            found[first], first = Stretch(steps[first:index], index, mentions, literals), None
-        if first is None and belongs:
-            first = index
-    return found
+def mentions_in(steps: Sequence[Step]) -> Counter[int]:
+    return Counter(each for step in steps for each in (*step.registers, *step.fragments))
 
 
 def _inputs_and_outputs(operations: Sequence[Lanewise]) -> tuple[set[int], set[int]]:
@@ -233,11 +253,11 @@ def _batches(operations: Sequence[Lanewise]) -> list[list[Lanewise]]:
     batches: list[list[Lanewise]] = []
     alike: dict[object, list[int]] = {}
     writer: dict[int, int] = {}
-    reader: dict[int, int] = {}
+    last_reader: dict[int, int] = {}
     for operation in operations:
         destination, sources = operation.destination, operation.sources
         earliest = 1 + max([writer.get(each, -1) for each in (destination, *sources)])
-        earliest = max(earliest, reader.get(destination, 0))
+        earliest = max(earliest, last_reader.get(destination, 0))
         places = alike.setdefault((operation.function, operation.kinds), [])
         if not places or places[-1] < earliest:
             places.append(len(batches))
@@ -246,7 +266,7 @@ def _batches(operations: Sequence[Lanewise]) -> list[list[Lanewise]]:
         batches[place].append(operation)
         writer[destination] = place
         for each in sources:
-            reader[each] = max(place, reader.get(each, 0))
+            last_reader[each] = max(place, last_reader.get(each, 0))
     return batches
 
 
@@ -258,16 +278,13 @@ def _run(calls: Sequence[_Call], raw: dict[int, bytes]) -> None:
             raw.update(zip(destinations, compute(sources(raw)), strict=True))
 
 
-def _reader(registers: Sequence[int]) -> Callable[[Any], tuple[bytes, ...]]:
-    """With fewer than two indices, `itemgetter` would give no tuple."""
-    if len(registers) > 1:
-        return itemgetter(*registers)
-    return (lambda raw: (raw[registers[0]],)) if registers else lambda raw: ()
+def _calls(operations: Sequence[Lanewise]) -> list[_Call]:
+    return [_call(batch) for batch in _batches(operations)]
 
 
 def _call(batch: Sequence[Lanewise]) -> _Call:
     columns = zip(*[each.sources for each in batch], strict=True)
-    sources = _reader([register for column in columns for register in column])
+    sources = reader([register for column in columns for register in column])
     compute = _computer(batch[0].function, batch[0].kinds, len(batch))
     return _Call(sources, compute, tuple([each.destination for each in batch]))
 
@@ -278,11 +295,13 @@ def _computer(function: Callable[..., Any], kinds: tuple[str, ...], count: int) 
     result, *dtypes = (TYPES[kind.removesuffix("x2")] for kind in kinds)
     if function is same and result == dtypes[0]:
         return tuple
+    split, join, view = splitter(count, bits_of(kinds[0])).unpack, b"".join, np.frombuffer
     columns = [(slice(at * count, (at + 1) * count), dtype) for at, dtype in enumerate(dtypes)]
-    split = splitter(count, bits_of(kinds[0])).unpack
 
     def compute(sources: tuple[bytes, ...]) -> Sequence[bytes]:
-        operands = [np.frombuffer(b"".join(sources[column]), dtype) for column, dtype in columns]
+        if count == 1:
+            return (function(*map(view, sources, dtypes)).astype(result, copy=False).tobytes(),)
+        operands = [view(join(sources[column]), dtype) for column, dtype in columns]
         return split(function(*operands).astype(result, copy=False).tobytes())
 
     return compute if _has_floats(kinds) else lru_cache(-(-_CACHED_RESULTS // count))(compute)

@@ -14,11 +14,14 @@ from functools import lru_cache
 
 import numpy as np
 
+from kcc.sim.arrays import Bytes
+from kcc.sim.footprint import Footprint
 from kcc.sim.launch import Pause
 from kcc.sim.order import Clock, timeline_of
 from kcc.sim.ptx.collectives import relaxed_release
 from kcc.sim.ptx.decoding import Address, Execute, Operands, Table
 from kcc.sim.ptx.warp import EVERY_LANE, WARP_SIZE, Lanes, Undefined, Warp, Workgroup, lane_values
+from kcc.sim.shared_memory import Origins
 
 TABLE = Table()
 
@@ -200,6 +203,13 @@ def _numbers(warp: Warp, lanes: Lanes, register: int) -> list[int]:
     return numbers
 
 
+@lru_cache(maxsize=1024)
+def _opaque(offset: int, line: int) -> tuple[Footprint, Bytes, Origins]:
+    """What an init writes, none of which is defined."""
+    origins = np.full((1, _SIZE_BYTES), line, np.int32)
+    return Footprint(np.array([offset]), _SIZE_BYTES), origins.astype(np.uint8), origins
+
+
 @TABLE.add(rf"mbarrier\.init{_OWN}")
 def _init(operands: Operands) -> Execute:
     address, count = operands.address(), operands.source("u32")
@@ -215,8 +225,8 @@ def _init(operands: Operands) -> Execute:
             access = warp.access(lanes.among(1 << lane))
             if old := workgroup.mbarriers.get(offset):
                 old.retire(access.clock, "an init may come", access.stamp)
-            opaque = np.full((1, _SIZE_BYTES), warp.line, np.int32)
-            workgroup.shared.store(np.array([offset]), opaque.astype(np.uint8), access, opaque)
+            footprint, data, origins = _opaque(offset, warp.line)
+            workgroup.shared.write(footprint, data, access, origins)
             workgroup.mbarriers[offset] = Mbarrier(warp, lane, offset, arrivals, access.stamp)
 
     return execute
@@ -281,26 +291,37 @@ def _arrive_after_copies(operands: Operands) -> Execute:
     return execute
 
 
-@TABLE.add(rf"mbarrier\.try_wait\.parity(?:\.acquire)?(?:\.cta|\.cluster)?{_OWN}")
-def _try_wait(operands: Operands) -> Execute:
+@dataclass(frozen=True, slots=True)
+class TryWait:
     """It fails once whenever it might, so that a kernel must loop. The second try blocks."""
-    done, address, parity = operands.destination("pred"), operands.address(), operands.source("u32")
-    operands.optional("u32", 0)  # the suspend hint changes only how often a try fails
 
-    def execute(warp: Warp, lanes: Lanes) -> Iterator[Pause]:
-        for bits, (place, number) in _by_value(warp, lanes, address, parity):
+    done: int
+    address: Address
+    parity: int
+    blocks: bool = False
+    """Whether the first does: see `spins.py`."""
+
+    def __call__(self, warp: Warp, lanes: Lanes) -> Iterator[Pause]:
+        for bits, (place, number) in _by_value(warp, lanes, self.address, self.parity):
             barrier = find(warp, bits, *warp.locate(place, remote=False))
             alike, attempt = lanes if bits == lanes.bits else lanes.among(bits), (place, number)
             if number > 1:
                 raise warp.hazard(f"a phase's parity must be 0 or 1, not {number}")
-            if attempt == warp.failed_waits.get(bits) or barrier.is_known(
-                number, warp.knowledge.common(bits)
+            if (
+                (self.blocks and alike is lanes)
+                or attempt == warp.failed_waits.get(bits)
+                or barrier.is_known(number, warp.knowledge.common(bits))
             ):
                 warp.failed_waits.pop(bits, None)
                 yield from barrier.wait(warp, alike, number)
-                warp.write_bytes(done, _TRUE, bits)
+                warp.write_bytes(self.done, _TRUE, bits)
             else:
                 warp.failed_waits[bits] = attempt
-                warp.write_bytes(done, _FALSE, bits)
+                warp.write_bytes(self.done, _FALSE, bits)
 
-    return execute
+
+@TABLE.add(rf"mbarrier\.try_wait\.parity(?:\.acquire)?(?:\.cta|\.cluster)?{_OWN}")
+def _try_wait(operands: Operands) -> Execute:
+    wait = TryWait(operands.destination("pred"), operands.address(), operands.source("u32"))
+    operands.optional("u32", 0)  # the suspend hint changes only how often a try fails
+    return wait

@@ -1,7 +1,9 @@
 """Loads, stores, atomics, matrix moves and `cp.async`: all that lanes address one by one."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -52,8 +54,8 @@ def _check_alignment(
 ) -> tuple[Integers, int | None]:
     """The addresses, and the first that is misaligned."""
     addresses = lane_values(base, lanes).astype(np.int64) + offset
-    astray = addresses[addresses & width_bytes - 1 != 0]
-    return addresses, astray.item(0) if astray.size else None
+    excess = addresses & width_bytes - 1
+    return addresses, addresses[excess != 0].item(0) if np.count_nonzero(excess) else None
 
 
 def _space(warp: Warp, lanes: Lanes, address: Address) -> str:
@@ -95,8 +97,8 @@ def _global_access(warp: Warp, lanes: Lanes) -> Access:
 
 def _gather(warp: Warp, lanes: Lanes, registers: Sequence[int], kind: str) -> Values:
     """A row of values for each active lane."""
-    if len(registers) == 1:
-        columns = warp.values[registers[0]][None]
+    if len(set(map(warp.values.bits.__getitem__, registers))) == 1:
+        columns = warp.values.stack(registers)
     else:
         columns = np.array([warp.values[register] for register in registers])
     rows = columns.T if lanes.bits == ALL else columns.T[lanes.ids]
@@ -151,15 +153,21 @@ def _in_lanes(rows: Bytes, lanes: Lanes) -> bytes:
     return whole.tobytes()
 
 
-@TABLE.add(rf"ld(?:\.volatile|\.weak)?{_SPACE}{_CACHING}{_SHAPE}")
-def _load(operands: Operands, space: str | None, count: str | None, kind: str) -> Execute:
-    registers = operands.vector(kind, int(count or 1), written=True, wider=True)
-    address, width_bytes = operands.address(), len(registers) * TYPES[kind].itemsize
-    dtype = TYPES[kind if kind.startswith("s") else f"b{bits_of(kind)}"]
-    fills_registers = {operands.file.bits[register] for register in registers} == {bits_of(kind)}
+@dataclass(frozen=True, eq=False, slots=True)
+class Load:
+    """The `Execute` of an `ld`."""
 
-    def execute(warp: Warp, lanes: Lanes) -> None:
-        if (named := space or _space(warp, lanes, address)) == "shared":
+    space: str | None
+    address: Address
+    width_bytes: int
+    registers: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fills_registers: bool
+    """Whether they are no wider than `dtype`."""
+
+    def __call__(self, warp: Warp, lanes: Lanes) -> None:
+        address, width_bytes, registers = self.address, self.width_bytes, self.registers
+        if (named := self.space or _space(warp, lanes, address)) == "shared":
             footprint = _footprint(warp, lanes, address, width_bytes)
             data, origins = warp.workgroup.shared.read(footprint, warp.access(lanes))
         else:
@@ -168,17 +176,24 @@ def _load(operands: Operands, space: str | None, count: str | None, kind: str) -
                 data = _parameters(warp, addresses, width_bytes)
             else:
                 data = warp.launch.memory.load(addresses, width_bytes, _global_access(warp, lanes))
-        if origins is not None or not fills_registers:
-            _scatter(warp, lanes, registers, data.view(dtype), origins)
+        if origins is not None or not self.fills_registers:
+            _scatter(warp, lanes, registers, data.view(self.dtype), origins)
         elif len(registers) == 1:
             warp.write_bytes(registers[0], _in_lanes(data, lanes), lanes.bits)
         elif lanes.bits == ALL:
-            warp.values.unstack(registers, data.view(dtype).T)
+            warp.values.unstack(registers, data.view(self.dtype).T)
             warp.define(warp.undefined.keys() & registers, ALL)
         else:
-            _scatter(warp, lanes, registers, data.view(dtype), None)
+            _scatter(warp, lanes, registers, data.view(self.dtype), None)
 
-    return execute
+
+@TABLE.add(rf"ld(?:\.volatile|\.weak)?{_SPACE}{_CACHING}{_SHAPE}")
+def _load(operands: Operands, space: str | None, count: str | None, kind: str) -> Execute:
+    registers = operands.vector(kind, int(count or 1), written=True, wider=True)
+    address, width_bytes = operands.address(), len(registers) * TYPES[kind].itemsize
+    dtype = TYPES[kind if kind.startswith("s") else f"b{bits_of(kind)}"]
+    fills_registers = {operands.file.bits[register] for register in registers} == {bits_of(kind)}
+    return Load(space, address, width_bytes, registers, dtype, fills_registers)
 
 
 def _parameters(warp: Warp, offsets: Integers, width_bytes: int) -> Bytes:

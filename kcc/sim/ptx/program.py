@@ -26,8 +26,10 @@ from kcc.sim.ptx import (
 from kcc.sim.ptx.decoding import DecodeError, Execute, Operands, RegisterFile, Step, Table
 from kcc.sim.ptx.hoisting import hoisted
 from kcc.sim.ptx.knowledge import ALL
-from kcc.sim.ptx.lanewise import Stretch, stretches
+from kcc.sim.ptx.passages import Passage, passages
 from kcc.sim.ptx.repeats import Repeats
+from kcc.sim.ptx.searches import Search, searches
+from kcc.sim.ptx.spins import without_spins
 from kcc.sim.ptx.syntax import Entry, Instruction, Variable, parse
 from kcc.sim.ptx.warp import (
     EVERY_LANE,
@@ -170,8 +172,8 @@ class Program:
             for workgroup in cluster.workgroups
             for warp in workgroup.warps
         )
-        for stretch, count in cluster.stretches.items():
-            for index in range(stretch.stop - len(stretch.steps), stretch.stop):
+        for first, count in cluster.passages.items():
+            for index in range(first, first + len(self._passages[first].steps)):
                 launch.executions[index] += count
         for workgroup in cluster.workgroups:
             at_exit = launch.history.clock()
@@ -187,17 +189,16 @@ class Program:
 
     def _run(self, warp: Warp, lanes: Lanes, index: int, join: int) -> Iterator[Pause]:
         """Run `lanes` from the statement at `index` until they reach `join`."""
-        steps, executions, end = self._steps, warp.launch.executions, len(self._steps)
-        stretch_at, completed = self._stretches, warp.cluster.stretches
+        executions, end = warp.launch.executions, len(self._steps)
+        ways, completed = self._ways, warp.cluster.passages
         raw, undefined, held = warp.values.raw, warp.undefined, warp.held
         while index != join and index != end:
-            stretch = stretch_at[index]
-            if stretch and not index < join < stretch.stop and stretch.try_run(warp, lanes):
-                completed[stretch] += 1
-                index = stretch.stop
+            step, try_run, stop = ways[index]
+            if try_run and not index < join < stop and try_run(warp, lanes):
+                completed[index] += 1
+                index = stop
                 continue
-            step, active = steps[index], lanes
-            warp.line = step.line
+            warp.line, active = step.line, lanes
             executions[index] += 1
             if (guard := step.guard) is not None:
                 if guard in undefined:
@@ -215,6 +216,13 @@ class Program:
             else:
                 target = step.targets[0] if step.selector is None else _target(warp, active, step)
                 if target <= index:
+                    search = self._searches.get(index) if active.bits == lanes.bits else None
+                    if search and (trips := search.go_on(warp, lanes)):
+                        for each in range(target, index):
+                            executions[each] += trips
+                        executions[index] += trips - 1
+                        yield Pause(step.line, warp.name, trips=trips)
+                        continue
                     yield Pause(step.line, warp.name)
                 if active.bits == lanes.bits:
                     index = target
@@ -260,13 +268,25 @@ class Program:
                 steps.append(self._decode(instruction))
             except DecodeError as error:
                 raise unsupported(instruction.line, instruction.text, str(error)) from None
-        return hoisted(steps)
+        return without_spins(hoisted(steps))
 
     @cached_property
-    def _stretches(self) -> list[Stretch | None]:
-        """For each statement, the stretch that it begins."""
-        found = stretches(self._steps, self._file.literals)
-        return list(map(found.get, range(len(self._steps))))
+    def _passages(self) -> dict[int, Passage]:
+        return passages(self._steps, self._file.literals)
+
+    @cached_property
+    def _searches(self) -> dict[int, Search]:
+        return searches(self._steps, self._passages)
+
+    @cached_property
+    def _ways(self) -> list[tuple[Step, Callable[[Warp, Lanes], bool] | None, int]]:
+        """Each statement; and if it begins a passage, how to run that and where it stops."""
+        return [
+            (step, it.try_run, at + len(it.steps))
+            if (it := self._passages.get(at))
+            else (step, None, 0)
+            for at, step in enumerate(self._steps)
+        ]
 
     def _decode(self, instruction: Instruction) -> Step:
         operands, guard = Operands(instruction, self._file), instruction.guard or ""

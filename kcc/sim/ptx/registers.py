@@ -6,8 +6,9 @@ a value (a sum, a set of lanes, the places of an access) need be worked out only
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import ml_dtypes
@@ -47,6 +48,13 @@ def bits_of(kind: str) -> int:
 def splitter(count: int, bits: int) -> struct.Struct:
     """Its `unpack` cuts the bytes of `count` registers apart."""
     return struct.Struct(f"{WARP_SIZE * STORAGE[bits].itemsize}s" * count)
+
+
+def reader(registers: Sequence[int]) -> Callable[[dict[int, bytes]], tuple[bytes, ...]]:
+    """It picks the bytes of these. With fewer than two, `itemgetter` would give no tuple."""
+    if len(registers) > 1:
+        return itemgetter(*registers)
+    return (lambda raw: (raw[registers[0]],)) if registers else lambda raw: ()
 
 
 class Registers:

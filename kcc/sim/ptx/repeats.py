@@ -8,14 +8,14 @@ are made again, since only they can be out of bounds now, or race with another w
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from kcc.sim.arrays import Bytes, Integers
-from kcc.sim.footprint import Footprint
+from kcc.sim.arrays import Bytes, Integers, all_set
 from kcc.sim.global_memory import GlobalMemory
 from kcc.sim.launch import Launch
 from kcc.sim.order import ANY_LANE, Access
@@ -32,7 +32,7 @@ class _Run(NamedTuple):
     loads: list[_Rows]
     stores: dict[tuple[int, int], _Rows]
     """By line and width."""
-    executions: list[int]
+    executions: Integers
     bank_conflicts: Counter[int]
 
 
@@ -41,6 +41,7 @@ class _Recorder:
 
     def __init__(self, launch: Launch) -> None:
         self._memory, self._history = launch.memory, launch.history
+        self.peek, self.has_aliases = launch.memory.peek, launch.memory.has_aliases
         self.loads: dict[int, list[_Rows]] = defaultdict(list)
         self.stores: dict[tuple[int, int], list[_Rows]] = defaultdict(list)
 
@@ -76,7 +77,7 @@ class Repeats:
             _store_again(launch, run, f"workgroup {position}")
         else:
             run = self._record(launch, key, simulate)
-        launch.executions[:] = map(int.__add__, launch.executions, run.executions)
+        launch.repeated_executions = launch.repeated_executions + run.executions
         launch.bank_conflicts.update(run.bank_conflicts)
 
     def _record(self, launch: Launch, key: object, simulate: Callable[[Launch], None]) -> _Run:
@@ -89,9 +90,12 @@ class Repeats:
         simulate(replace(launch, memory=memory, executions=executions, bank_conflicts=conflicts))
         loads = [_joined(each) for each in recorder.loads.values()]
         stores = {site: _joined(each) for site, each in recorder.stores.items()}
-        run = _Run([_distinct(*each) for each in loads], stores, executions, conflicts)
+        loads = [_widened(*_distinct(*each)) for each in loads]
+        run = _Run(loads, stores, np.array(executions), conflicts)
         # A load of what may change could depend on the order of the warps, as could two stores.
-        if all(launch.memory.holds_constant(*it) for it in run.loads) and not _overlap(stores):
+        if all(launch.memory.holds_constant(*it) for it in run.loads) and not _overlap(
+            stores.values()
+        ):
             self._kept_bytes += sum(a.nbytes + b.nbytes for a, b in (*run.loads, *stores.values()))
             if self._kept_bytes > _MOST_KEPT_BYTES:
                 self._runs, self._kept_bytes = {}, 0
@@ -138,6 +142,13 @@ def _distinct(addresses: Integers, data: Bytes) -> _Rows:
     return addresses, data[firsts]
 
 
-def _overlap(stores: dict[tuple[int, int], _Rows]) -> bool:
-    places = [(at[:, None] + np.arange(width)).ravel() for (_, width), (at, _) in stores.items()]
-    return bool(places) and Footprint(np.concatenate(places), 1).overlaps
+def _widened(addresses: Integers, data: Bytes) -> _Rows:
+    """As fewer and longer rows, as far as each pair of them lie side by side."""
+    while not addresses.size % 2 and all_set(addresses[1::2] - addresses[::2] == data.shape[1]):
+        addresses, data = addresses[::2], data.reshape(addresses.size // 2, -1)
+    return addresses, data
+
+
+def _overlap(stores: Iterable[_Rows]) -> bool:
+    spans = sorted((at, at + data.shape[1]) for starts, data in stores for at in starts.tolist())
+    return any(stop > start for (_, stop), (start, _) in pairwise(spans))

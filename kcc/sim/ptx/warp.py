@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from kcc.sim.ptx.decoding import Step
     from kcc.sim.ptx.lanewise import Stretch
     from kcc.sim.ptx.mbarrier import Mbarrier
+    from kcc.sim.ptx.searches import Found
     from kcc.sim.ptx.tensor_memory import Allocation
     from kcc.sim.ptx.wgmma import Fragment, Product
 
@@ -40,6 +41,7 @@ __all__ = [
     "Values",
     "Warp",
     "Workgroup",
+    "common_values",
     "doubt_among",
     "doubts_of",
     "guarded",
@@ -93,7 +95,8 @@ EVERY_LANE = _lanes_in(ALL)
 
 def lane_values(raw: bytes, lanes: int) -> Values:
     """What some lanes hold, given the bytes of a register."""
-    return np.frombuffer(raw, STORAGE[8 * len(raw) // WARP_SIZE])[_lanes_in(lanes).ids]
+    values = np.frombuffer(raw, STORAGE[8 * len(raw) // WARP_SIZE])
+    return values if lanes == ALL else values[_lanes_in(lanes).ids]
 
 
 @lru_cache(maxsize=4096)
@@ -103,7 +106,8 @@ def _common_value(raw: bytes, lanes: int) -> int | None:
 
 
 @lru_cache(maxsize=4096)
-def _common_values(lanes: int, *registers: bytes) -> tuple[int, ...] | None:
+def common_values(lanes: int, *registers: bytes) -> tuple[int, ...] | None:
+    """None unless these lanes agree on each register."""
     values = [value for raw in registers if (value := _common_value(raw, lanes)) is not None]
     return tuple(values) if len(values) == len(registers) else None
 
@@ -162,8 +166,9 @@ class Cluster:
         self.parameters = parameters
         self.has_tensor_fences = has_tensor_fences
         self.workgroups: list[Workgroup] = []
-        self.stretches: dict[Stretch, int] = defaultdict(int)
-        """How often each has run whole."""
+        self.passages: dict[int, int] = defaultdict(int)
+        """How often the one at each index has run whole."""
+        self.searches: dict[object, Found] = {}
         self.meeting = Meeting(launch.history.clock(), None)
         self.previous_grid = 0
         """The stamp that `griddepcontrol.wait` waits for, if the kernel starts early."""
@@ -359,7 +364,7 @@ class Warp:
     def uniforms(self, registers: Sequence[int], lanes: Lanes) -> tuple[int, ...]:
         """As `uniform`, for several at once."""
         if self.undefined.keys().isdisjoint(registers) and (
-            values := _common_values(lanes.bits, *map(self.values.raw.__getitem__, registers))
+            values := common_values(lanes.bits, *map(self.values.raw.__getitem__, registers))
         ):
             return values
         return tuple(self.uniform(register, lanes) for register in registers)
