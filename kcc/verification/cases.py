@@ -32,7 +32,7 @@ _FULL_BATCH_EFFORT = 2**27
 """With no counts, a batch repeats one plane's tiles many times, so a smaller sample is enough."""
 _TRIP_EFFORT, _STORE_EFFORT, _OFFSET_EFFORT = 2**19, 2**9, 2**17
 """Effort counts multiplications: as many as a trip, a result or an offset takes to simulate."""
-_MANY_CHUNKS = 4
+_MANY_CHUNKS, _MANY_IDLE = 4, 32
 _LONG_ROW = 11 * 2**10
 """More values than the kernel that prepares A takes in one trip of its loop."""
 _BOX_ROWS, _BAND_ROWS = 8, 64
@@ -90,6 +90,10 @@ class Case:
     """Whether scales lie as with `GAPS`, even if the layout is `MISALIGNED`."""
     columns: int = 0
     """If not 0, it is enough to simulate so many columns of tiles, and the last."""
+    by_kinds: bool = False
+    """Whether a sample needs only one tile of each kind: see `kinds.py`."""
+    few_idle: bool = False
+    """Whether, of the clusters that find no tile, it is enough to simulate the first and last."""
 
 
 @dataclass(frozen=True)
@@ -163,11 +167,16 @@ class Tiling:
 
     def effort(self, case: Case) -> int:
         """The grid has spare workgroups for each group, which only search the offsets or counts."""
-        spare = min(self.groups, case.shape[0]) * self.columns(case)
-        if case.counts:
-            spare += self.spans(replace(case, counts=None)) - self.spans(case)
+        spare = min(self.groups, case.shape[0]) * self.columns(case) + self._beyond_counts(case)
         effort = self.spans(case) * self.span_effort(case.shape)
         return effort + spare * self.search_effort(case.shape)
+
+    def is_mostly_idle(self, case: Case) -> bool:
+        return case.tiles_each == 1 and self._beyond_counts(case) > _MANY_IDLE
+
+    def _beyond_counts(self, case: Case) -> int:
+        """The tiles of a batch that its counts leave out."""
+        return self.spans(replace(case, counts=None)) - self.spans(case) if case.counts else 0
 
     def exceeds(self, case: Case) -> bool:
         return self.effort(case) > case.most_effort
@@ -186,6 +195,7 @@ def choose_cases(manifest: Manifest) -> list[Case]:
             tensors = case.shape, case.layout, case.rounds, case.offsets, case.residual
             options = case.tiles_each, case.misaligned, case.full_range
             of_batch = case.counts, case.transposed
+            case = replace(case, few_idle=_is_in_order(manifest) and tiling.is_mostly_idle(case))
             cases.setdefault((route, *options, *tensors, *of_batch), case)
     return list(cases.values())
 
@@ -236,8 +246,10 @@ def _cases_for(manifest: Manifest, route: int, tiling: Tiling, with_order: bool)
     whole = case(
         "whole tiles, rounded", (m, n, k), contiguous, backwards, Routing.LAST, rounds=True
     )
+    is_in_order = _is_in_order(manifest)
     if tiling.groups:
-        yield case("hostile offsets", (m + 9, chunk, 1), gaps, stray, Routing.HOSTILE)
+        offsets = case("hostile offsets", (m + 9, chunk, 1), gaps, stray, Routing.HOSTILE)
+        yield replace(offsets, by_kinds=is_in_order)
     if tiling.batch:
         hostile = case("hostile counts", (m + 9, chunk, 1), gaps, stray, Routing.HOSTILE)
         if with_order:  # The other kernels meet int32 counts in the cases below.
@@ -268,8 +280,11 @@ def _cases_for(manifest: Manifest, route: int, tiling: Tiling, with_order: bool)
     if is_large:
         # The spec holds the sizes large, so these will be sampled: no tile may be a mere sliver.
         edges, tiles = (2 * m - 3, 2 * n - 5, ragged[2]), (2 * m, 2 * n, deep)
-        yield case("ragged edges", edges, misaligned, stray, Routing.SHORT)
-        yield case("several tiles, rounded", tiles, gaps, crowded, Routing.LAST, 2, rounds=True)
+        for each in (
+            case("ragged edges", edges, misaligned, stray, Routing.SHORT),
+            case("several tiles, rounded", tiles, gaps, crowded, Routing.LAST, 2, rounds=True),
+        ):
+            yield replace(each, by_kinds=is_in_order)
         return
     around = m - 1, n - 3, (2 * stages + 2) * deep - step
     # The ring carries on into the next tile, but a cluster that shares K has only one.
@@ -280,13 +295,10 @@ def _cases_for(manifest: Manifest, route: int, tiling: Tiling, with_order: bool)
         several = m + 1, n + chunk, (stages // 3 + 1) * deep
 
     def narrowed(case: Case, wanted: Shape) -> Case:
-        """If the spec holds N wide, `whole` runs every column, and the rest need not repeat that.
-
-        AMD's cards deal tiles to their dies, so there a cluster's number does not tell its column.
-        """
+        """If the spec holds N wide, `whole` runs every column, and the rest need not."""
         columns = 1 if case.tiles_each > 1 else -(-wanted[1] // n)  # Those stride over others.
         is_wide = tiling.columns(case) > 2 * (-(-wanted[1] // n) + 1)
-        is_plain = manifest.target.startswith("sm_") and not (tiling.groups or tiling.batch)
+        is_plain = is_in_order and not (tiling.groups or tiling.batch)
         return replace(case, columns=columns) if is_wide and is_plain else case
 
     yield whole
@@ -309,6 +321,11 @@ def _cases_for(manifest: Manifest, route: int, tiling: Tiling, with_order: bool)
     elif with_order:
         tall = 18 * m + 1, n + chunk, 1
         yield case("order of tiles", tall, contiguous, crowded, Routing.RAGGED, 3)
+
+
+def _is_in_order(manifest: Manifest) -> bool:
+    """AMD's cards deal tiles to their dies, so there a cluster's number does not tell its tile."""
+    return manifest.target.startswith("sm_")
 
 
 def _band_edges(tile_m: int, groups: int) -> list[list[int]]:

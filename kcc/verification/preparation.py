@@ -6,8 +6,9 @@ one term, which shows one prepared value to within f32's rounding. The longest h
 which between them meet nearly all of K, and a bound that is far less than any one of them.
 """
 
+import json
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import log2, prod, sqrt
 
 import numpy as np
@@ -134,12 +135,15 @@ def draw_prepared(spec: Spec, shape: tuple[int, ...], random: np.random.Generato
 def draw_shared(spec: Spec, shape: tuple[int, ...]) -> Prepared:
     """Likewise, but a row is the same whatever M is. Then it need be simulated only once."""
     count, k = prod(shape[:-1]), shape[-1]
-    parts = [
-        _draw_rows(spec, (_SHARED_ROWS, k), np.random.default_rng((k, first)))
-        for first in range(0, count, _SHARED_ROWS)
-    ]
+    text = json.dumps(spec)
+    parts = [_shared_rows(text, first, k) for first in range(0, count, _SHARED_ROWS)]
     values = np.concatenate([each.values for each in parts])[:count]
     return replace(parts[0], values=values.reshape(shape))
+
+
+@lru_cache(maxsize=16)
+def _shared_rows(spec: str, first: int, k: int) -> Prepared:
+    return _draw_rows(json.loads(spec), (_SHARED_ROWS, k), np.random.default_rng((k, first)))
 
 
 def _draw_rows(spec: Spec, shape: tuple[int, int], random: np.random.Generator) -> Prepared:

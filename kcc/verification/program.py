@@ -98,6 +98,13 @@ class Program:
         return {node.detail: width for node, width in self.uses if node.operation == "input"}
 
     @cached_property
+    def thresholds(self) -> Sequence[float]:
+        """In order, the numbers that it might compare `column` with."""
+        nodes = [node for node, _ in self.uses]
+        reads_column = any(each.operation == "column" for each in nodes)
+        return sorted({it.detail for it in nodes if it.operation == "number" and reads_column})
+
+    @cached_property
     def tile_stretches(self) -> int:
         """2 if a tile takes its columns from both halves of N, as a split by halves needs."""
         return max(node.stretches.denominator for node, _ in self.uses)

@@ -1,7 +1,8 @@
 """Choose an artifact's cases, run those that fit in memory, and collect what they show."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from kcc.dtypes import DTYPES
@@ -21,7 +22,7 @@ from kcc.verification.stealing import beyond_a_card
 from kcc.verification.trial import RefusedError, Trial, stopped
 
 MAX_TENSOR_BYTES = 2**32
-_MOST_LINGERING_BYTES = 2**25
+_CASES_BETWEEN_SWEEPS = 128
 
 
 def verify(
@@ -79,19 +80,35 @@ def run_case(artifact: Artifact, case: Case, device: DeviceName, units: int) -> 
         )
         return Outcome(case, (), not_run=reason)
     try:
-        return _trial_for(manifest)(artifact, case, device, units).run()
+        with _collecting_afterwards():
+            return _trial_for(manifest)(artifact, case, device, units).run()
     except RefusedError as error:
         if case.route is not None and (nearest := in_whole_words(manifest, case)) != case:
             return run_case(artifact, nearest, device, units)
         return Outcome(case, (), not_run=str(error), is_refused=True)
     except AstrayError:  # Its tiles are in another order, or else one was never written.
-        return replace(run_case(artifact, replace(case, columns=0), device, units), case=case)
+        return replace(
+            run_case(artifact, replace(case, columns=0, by_kinds=False), device, units), case=case
+        )
     except MemoryError:
         return Outcome(case, (), not_run="memory ran out")
+
+
+@contextmanager
+def _collecting_afterwards() -> Iterator[None]:
+    """The simulator's cycles would hold one case's tensors during the next.
+
+    To look through its caches takes as long as many a case. With no collection during one, all its
+    garbage is in the youngest generation.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     finally:
-        is_large = _trial_for(manifest).has_panels(manifest.spec, case.shape, "sim")
-        if is_large or total_bytes > _MOST_LINGERING_BYTES:
-            gc.collect()  # The simulator's cycles would hold the tensors during the next case.
+        gc.collect(2 if gc.get_count()[1] >= _CASES_BETWEEN_SWEEPS else 0)
+        if was_enabled:
+            gc.enable()
 
 
 def collect(blank: Report, outcomes: Sequence[Outcome]) -> Report:

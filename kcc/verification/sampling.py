@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from kcc.manifest import Route
 from kcc.verification.cases import Case, Tiling
 from kcc.verification.intervals import Array
 from kcc.verification.judging import Judge, Window
+from kcc.verification.kinds import Kinds
 from kcc.verification.operands import Operands
 
 _DIES = 8
@@ -29,7 +30,7 @@ def dealt_to(tile: int) -> int:
 
 
 class AstrayError(Exception):
-    """The clusters that were chosen for a case's `columns` did not write them all."""
+    """The clusters that were chosen for their tiles did not write those."""
 
 
 @dataclass
@@ -46,19 +47,22 @@ class Sample:
     takeovers: int = 0
     """How many sampled clusters one of them should be able to cancel."""
     has_dies: bool = False
+    kinds: Kinds | None = None
+    """If one tile of each is enough."""
     matmul_clusters: int = 0
     """How many its grid has. A batch must know that before the first launch."""
     tiles: int = 0
     """How many the matmul must at least have finished."""
     launches: int = 0
-    by_columns: bool = False
-    """Whether its clusters were chosen for the case's `columns`."""
+    corners: set[tuple[int, int]] = field(default_factory=set)
+    """Of any tiles that its clusters were chosen for: the first position, and the column."""
 
     @property
     def is_needed(self) -> bool:
         case, tiling = self.case, self.tiling
         effort = tiling.effort(case) + tiling.batch * self._plane_effort
-        return effort > case.most_effort or 0 < case.columns < tiling.columns(case) - 1
+        is_narrowed = 0 < case.columns < tiling.columns(case) - 1
+        return effort > case.most_effort or is_narrowed or case.few_idle
 
     def __call__(self, clusters: int) -> Iterable[int]:
         self.launches += 1
@@ -111,10 +115,16 @@ class Sample:
         if self.case.columns and not self.takeovers:
             needed = sorted({tile % teams for tile in self._tiles_of_columns()})
             has_groups = self.tiling.groups or self.tiling.batch  # Chance might leave one out.
-            self.by_columns = bool(has_groups) or len(needed) <= len(chosen)
-            chosen = needed if self.by_columns else chosen
+            if has_groups or len(needed) <= len(chosen):
+                chosen, self.corners = needed, self._corners_of_columns()
+        elif self.kinds and not self.takeovers:
+            # The first and the last have the most traits of their own.
+            thinned = self.kinds.thinned(sorted(chosen, key=lambda it: 0 < it < busy - 1), teams)
+            if len(thinned) < len(chosen):
+                chosen, self.corners = thinned, self.kinds.places(thinned, teams)
         self.tiles = len(chosen)
-        return teams, [*chosen, *range(busy, teams)[:1]]
+        idle = range(busy, teams)
+        return teams, [*chosen, *idle[:1], *(idle[1:][-1:] if self.case.few_idle else ())]
 
     def _tiles_of_columns(self) -> Iterator[int]:
         """Their numbers, if tiles go down each column in turn. `finished` checks that."""
@@ -124,11 +134,10 @@ class Sample:
             yield from (*tiles[: self.case.columns * down], *tiles[count - down :])
 
     def _corners_of_columns(self) -> set[tuple[int, int]]:
-        """Of the clusters' tiles: each one's first position, and its number along N."""
         tiling, columns = self.tiling, range(self.tiling.columns(self.case))
         rows = (row for group in tiling.rows(self.case) for row in group[:: tiling.span[0]])
         wanted = [*columns[: self.case.columns], columns[-1]]
-        return {(row, each * tiling.cluster[1]) for row in rows for each in wanted}
+        return {(row, each) for row in rows for each in wanted}
 
     def finished(
         self, operands: Operands, judge: Judge, written: Array
@@ -152,7 +161,7 @@ class Sample:
             else:
                 windows += parts
                 seen.add((positions.start, tile))
-        if self.by_columns and not self._corners_of_columns() <= seen:
+        if not {(row, column * self.tiling.cluster[1]) for row, column in self.corners} <= seen:
             raise AstrayError
         shortfall = f"the sample should have written {self.tiles} tiles, not {len(seen)}"
         return windows, [shortfall] * (len(seen) + hidden < self.tiles)

@@ -21,6 +21,7 @@ from kcc.verification.card import Card
 from kcc.verification.cases import Case, Layout, Residual, Shape, Tiling
 from kcc.verification.formats import Spec, groups_of
 from kcc.verification.judging import Judge, Window
+from kcc.verification.kinds import Kinds
 from kcc.verification.matrices import Panels
 from kcc.verification.operands import Operands, is_free_form, make_operands
 from kcc.verification.panels import lazy_argument
@@ -154,7 +155,8 @@ class Trial:
         case, kernels = self._case, tuple(each.symbol for each in route.launches)
         takeovers = stealing.takeovers(self._artifact, route, case)
         target = self._artifact.manifest.target
-        offered = Sample(case, tiling, route, takeovers, has_dies(target))
+        kinds = Kinds(self._artifact.manifest.spec, tiling, case) if case.by_kinds else None
+        offered = Sample(case, tiling, route, takeovers, has_dies(target), kinds)
         sample = offered if offered.is_needed else None
         # A sampled workgroup must not have more than its share of tiles.
         units = max(self._units, workgroups) if sample else self._units
