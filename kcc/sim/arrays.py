@@ -29,6 +29,11 @@ def all_set(flags: Flags) -> bool:
     return 0 not in flags.tobytes()
 
 
+def any_nonzero(values: NDArray[np.integer]) -> bool:
+    raw = values.tobytes()
+    return raw != bytes(len(raw))
+
+
 def sparse_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
     """Zeros that take memory only where they are written, a small page at a time.
 

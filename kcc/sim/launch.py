@@ -61,7 +61,7 @@ class Launch:
     skips_repeats: bool = False
     """Whether a workgroup may be spared, if one that was given just the same has already run."""
     repeated_executions: Integers | int = 0
-    """With `skips_repeats`, those of the workgroups that could be, which `executions` lacks."""
+    """With `skips_repeats`, those of workgroups that might repeat, which `executions` lacks."""
 
     def interleave(self, warps: Iterable[Iterator[Pause]]) -> None:
         """Run a cluster's warps to their ends."""

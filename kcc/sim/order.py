@@ -63,10 +63,10 @@ def timeline_of(stamp: int) -> int:
 class Clock:
     """For each timeline, the latest stamp known to be complete."""
 
-    __slots__ = ("_rows",)
+    __slots__ = ("_items", "_rows")
 
     def __init__(self, rows: Integers) -> None:
-        self._rows = rows
+        self._rows, self._items = rows, rows.data  # A memoryview is far quicker with one item.
 
     @property
     def complete(self) -> Integers:
@@ -80,17 +80,17 @@ class Clock:
         return row
 
     def latest(self, timeline: int) -> int:
-        return self._rows.item(0, timeline)
+        return self._items[0, timeline]
 
     def covers(self, stamp: int, fenced: bool = False) -> bool:
-        return self._rows.item(+fenced, stamp >> _TIMELINE_SHIFT & _TIMELINE_MASK) >= stamp
+        return self._items[fenced, stamp >> _TIMELINE_SHIFT & _TIMELINE_MASK] >= stamp
 
     def learn(self, stamp: int, *, fenced: bool = True) -> None:
         """Know that `stamp` is complete, and so all before it on its timeline. 0 is no stamp."""
-        rows, timeline = self._rows, stamp >> _TIMELINE_SHIFT & _TIMELINE_MASK
-        if rows.item(0, timeline) < stamp:
+        rows, timeline = self._items, stamp >> _TIMELINE_SHIFT & _TIMELINE_MASK
+        if rows[0, timeline] < stamp:
             rows[0, timeline] = stamp
-        if fenced and rows.item(1, timeline) < stamp:
+        if fenced and rows[1, timeline] < stamp:
             rows[1, timeline] = stamp
 
     def join(self, other: "Clock") -> None:

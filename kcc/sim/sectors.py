@@ -29,27 +29,33 @@ class Sectors:
 
     def __init__(self) -> None:
         self._sectors: dict[int, _Sector] = {}
+        self._all = _Sector()
+        """The latest accesses to any. Just after a barrier, a warp follows them all."""
 
     def load(self, footprint: Footprint, access: Access) -> bool:
         """Note a load, if lanes stored all its bytes and it follows those stores."""
         sectors, covers = self._sectors, access.clock.covers
         if not sectors:
             return False
+        found = []
         for number, mask in footprint.sectors:
             if (sector := sectors.get(number)) is None or mask & ~sector.stored:
                 return False
-            for stamp in sector.stores.values():
-                if not covers(stamp):
-                    return False
-        timeline = timeline_of(access.stamp)
-        for number, _ in footprint.sectors:
-            loads = sectors[number].loads
-            loads[timeline] = max(access.stamp, loads.get(timeline, 0))
+            found.append(sector)
+        if len(found) == 1 or not all(map(covers, self._all.stores.values())):
+            stamps = {stamp for sector in found for stamp in sector.stores.values()}
+            if not all(map(covers, stamps)):
+                return False
+        stamp, timeline = access.stamp, timeline_of(access.stamp)
+        for sector in self._all, *found:
+            if sector.loads.get(timeline, 0) < stamp:
+                sector.loads[timeline] = stamp
         return True
 
     def store(self, footprint: Footprint, stamp: int) -> None:
         """Note a store of defined values that the shadow has checked and recorded."""
         timeline = timeline_of(stamp)
+        self._all.stores[timeline] = max(stamp, self._all.stores.get(timeline, 0))
         for number, mask in footprint.sectors:
             sector = self._sectors.get(number) or self._sectors.setdefault(number, _Sector())
             sector.stored |= mask
@@ -63,6 +69,8 @@ class Sectors:
     def loads_precede(self, footprint: Footprint, access: Access) -> bool:
         """Whether an access follows all the loads of these bytes that took the short cut."""
         covers = access.clock.covers
+        if all(map(covers, self._all.loads.values())):
+            return True
         return all(all(map(covers, it.loads.values())) for it, _ in self._under(footprint))
 
     def _under(self, footprint: Footprint) -> list[tuple[_Sector, int]]:

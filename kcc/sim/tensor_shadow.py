@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kcc.sim.arrays import Flags, Integers
+from kcc.sim.arrays import Flags, Integers, any_nonzero
 from kcc.sim.footprint import CHUNK_BYTES
 from kcc.sim.order import Access, History, timeline_of
 from kcc.sim.shadow import Kind, Shadow
@@ -47,7 +47,7 @@ class TensorShadow:
 
     def _cells(self, offsets: Integers, width_bytes: int) -> Integers:
         if self._cell_bytes > self._item_bytes and (
-            width_bytes % CHUNK_BYTES or np.count_nonzero(offsets & CHUNK_BYTES - 1)
+            width_bytes % CHUNK_BYTES or any_nonzero(offsets & CHUNK_BYTES - 1)
         ):
             self._shadow.split(self._cell_bytes // self._item_bytes, partial(self._describe, 1))
             self._cell_bytes, self._written = self._item_bytes, self._written.reshape(-1)

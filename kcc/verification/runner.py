@@ -1,8 +1,7 @@
 """Choose an artifact's cases, run those that fit in memory, and collect what they show."""
 
 import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kcc.dtypes import DTYPES
@@ -22,7 +21,7 @@ from kcc.verification.stealing import beyond_a_card
 from kcc.verification.trial import RefusedError, Trial, stopped
 
 MAX_TENSOR_BYTES = 2**32
-_CASES_BETWEEN_SWEEPS = 128
+_MOST_LINGERING_BYTES = 2**25
 
 
 def verify(
@@ -79,36 +78,29 @@ def run_case(artifact: Artifact, case: Case, device: DeviceName, units: int) -> 
             f"{MAX_TENSOR_BYTES >> 30}; verify the same schedule at a smaller shape"
         )
         return Outcome(case, (), not_run=reason)
+    promotions = _promotions()
     try:
-        with _collecting_afterwards():
-            return _trial_for(manifest)(artifact, case, device, units).run()
+        return _trial_for(manifest)(artifact, case, device, units).run()
     except RefusedError as error:
         if case.route is not None and (nearest := in_whole_words(manifest, case)) != case:
             return run_case(artifact, nearest, device, units)
         return Outcome(case, (), not_run=str(error), is_refused=True)
     except AstrayError:  # Its tiles are in another order, or else one was never written.
-        return replace(
-            run_case(artifact, replace(case, columns=0, by_kinds=False), device, units), case=case
-        )
+        wider = replace(case, columns=0, by_kinds=False)
+        return replace(run_case(artifact, wider, device, units), case=case)
     except MemoryError:
         return Outcome(case, (), not_run="memory ran out")
-
-
-@contextmanager
-def _collecting_afterwards() -> Iterator[None]:
-    """The simulator's cycles would hold one case's tensors during the next.
-
-    To look through its caches takes as long as many a case. With no collection during one, all its
-    garbage is in the youngest generation.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
     finally:
-        gc.collect(2 if gc.get_count()[1] >= _CASES_BETWEEN_SWEEPS else 0)
-        if was_enabled:
-            gc.enable()
+        is_large = _trial_for(manifest).has_panels(manifest.spec, case.shape, "sim")
+        if is_large or total_bytes > _MOST_LINGERING_BYTES:
+            # The simulator's cycles would hold the tensors during the next case. Its caches are
+            # slow to look through, but they lie in the oldest generation, and the cycles seldom do.
+            gc.collect(1 if _promotions() == promotions else 2)
+
+
+def _promotions() -> int:
+    """How many collections have moved objects to the oldest generation."""
+    return sum(each["collections"] for each in gc.get_stats()[1:])
 
 
 def collect(blank: Report, outcomes: Sequence[Outcome]) -> Report:

@@ -245,7 +245,7 @@ def _move(operands: Operands, kind: str) -> Execute:
 
     def execute(warp: Warp, lanes: Lanes) -> None:
         parts = np.frombuffer(warp.values.raw[source], TYPES[part])
-        doubt = warp.doubt((source,), lanes.bits)
+        doubt = warp.doubt((source,), lanes.bits) if source in warp.undefined else None
         for place, destination in wanted:
             warp.write_bytes(destination, parts[place::count].tobytes(), lanes.bits, doubt)
 

@@ -24,7 +24,7 @@ from kcc.sim.ptx.knowledge import ALL
 from kcc.sim.ptx.registers import reader
 from kcc.sim.ptx.warp import Lanes, Values, Warp, common_values
 from kcc.sim.ptx.wgmma import ROWS, WARPS, Multiply, Product, Side, Spoilt
-from kcc.sim.shared_memory import SharedMemory
+from kcc.sim.shared_memory import Origins, SharedMemory
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -72,6 +72,7 @@ class Chain:
         group, quarter = divmod(warp.index, WARPS)
         shared, issued = warp.workgroup.shared, warp.workgroup.products[group]
         stamps = warp.history.stamps(warp.products.timeline, self._lines, warp.name)
+        # The chain's first wgmma, if another warp has issued it.
         first = issued[warp.product_count] if warp.product_count < len(issued) else None
         if first and not (first.shares and first.shares.plan is plan):
             return False
@@ -108,9 +109,7 @@ class Chain:
         a, b = _stack(shared, plan.a, self._a, count), _stack(shared, plan.b, self._b, count)
         whole = np.matmul(a, b.swapaxes(1, 2)).astype(matrices.sum_type(self._a.kind))
         products = whole.reshape(count, WARPS, ROWS, -1).swapaxes(0, 1)
-        blanks = [
-            None if it is None else it.tobytes() for it in map(shared.blanks, (plan.a, plan.b))
-        ]
+        blanks = _blanks(shared, plan.a), _blanks(shared, plan.b)
         return Shares(plan, products, _cached_spoilt(self, *blanks) if any(blanks) else None)
 
     def plan(self, *registers: bytes) -> _Plan | None:
@@ -136,20 +135,21 @@ class Chain:
         rows, columns = self._blank_rows(a, self._a), self._blank_rows(b, self._b)
         return [
             [
-                wgmma.spoilt_by(
-                    of_a[first : first + ROWS] if of_a.any() else None, of_b if of_b.any() else None
-                )
+                wgmma.spoilt_by(None if of_a is None else of_a[first : first + ROWS], of_b)
                 for of_a, of_b in zip(rows, columns, strict=True)
             ]
             for first in range(0, WARPS * ROWS, ROWS)
         ]
 
-    def _blank_rows(self, blanks: bytes | None, side: Side) -> list[Values]:
-        """For each wgmma, its line in each row that is not all written."""
-        flags = np.frombuffer(blanks or bytes(len(self.steps) * side.rows * 2), np.bool_)
-        of_bytes = flags.repeat(CHUNK_BYTES).reshape(len(self.steps), -1)
+    def _blank_rows(self, blanks: bytes | None, side: Side) -> Sequence[Origins | None]:
+        """For each wgmma, its line in each row that is not all written, if there is one."""
+        if blanks is None:
+            return [None] * len(self.steps)
+        of_bytes = np.frombuffer(blanks, np.bool_).repeat(CHUNK_BYTES).reshape(len(self.steps), -1)
         return [
             matrices.origins_of_rows(each * np.int32(line), side.rows, side.transposed)
+            if each.any()
+            else None
             for each, line in zip(of_bytes, self._lines, strict=True)
         ]
 
@@ -164,6 +164,10 @@ def _stack(shared: SharedMemory, footprint: Footprint, side: Side, count: int) -
     if side.transposed:
         return values.reshape(count, -1, side.rows).swapaxes(1, 2)
     return values.reshape(count, side.rows, -1)
+
+
+def _blanks(shared: SharedMemory, footprint: Footprint) -> bytes | None:
+    return None if (flags := shared.blanks(footprint)) is None else flags.tobytes()
 
 
 def _joined(footprints: Sequence[Footprint]) -> Footprint:

@@ -115,7 +115,7 @@ class _Plan(NamedTuple):
 
 
 class Stretch:
-    """Lanewise statements with no guards, of which only the first may be a branch's target.
+    """A passage of lanewise statements.
 
     `mentions` counts the statements of the whole kernel that name each register, and `fragments`
     are those that any wgmma may hold.
@@ -304,4 +304,6 @@ def _computer(function: Callable[..., Any], kinds: tuple[str, ...], count: int) 
         operands = [view(join(sources[column]), dtype) for column, dtype in columns]
         return split(function(*operands).astype(result, copy=False).tobytes())
 
-    return compute if _has_floats(kinds) else lru_cache(-(-_CACHED_RESULTS // count))(compute)
+    if not _has_floats(kinds):
+        return lru_cache(-(-_CACHED_RESULTS // count))(compute)
+    return lru_cache(_CACHED_DATA)(compute) if count == 1 else compute

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kcc.sim.arrays import Bytes, Integers, Windows
+from kcc.sim.arrays import Bytes, Integers, Windows, any_nonzero
 from kcc.sim.footprint import Footprint, extra_cycles
 from kcc.sim.order import ANY_LANE, Access
 from kcc.sim.ptx import mbarrier
@@ -55,7 +55,7 @@ def _check_alignment(
     """The addresses, and the first that is misaligned."""
     addresses = lane_values(base, lanes).astype(np.int64) + offset
     excess = addresses & width_bytes - 1
-    return addresses, addresses[excess != 0].item(0) if np.count_nonzero(excess) else None
+    return addresses, addresses[excess != 0].item(0) if any_nonzero(excess) else None
 
 
 def _space(warp: Warp, lanes: Lanes, address: Address) -> str:

@@ -85,6 +85,9 @@ _REGISTER_GRANULE = 8  # for each thread; cuda_occupancy.h
 _SHARED_GRANULE_BYTES = 128
 _TIMELINES_PER_WARP, _TIMELINES_PER_WORKGROUP, _SPARE_TIMELINES = 9, 96, 256
 
+_Way = tuple[Step, Callable[[Warp, Lanes], bool] | None, int]
+"""A statement; and if it begins a passage, how to run that and the index at which it stops."""
+
 
 def load(assembly: str, target: str) -> dict[str, "Program"]:
     return {name: Program(entry, _ARCHITECTURES[target]) for name, entry in parse(assembly).items()}
@@ -220,7 +223,7 @@ class Program:
                     if search and (trips := search.go_on(warp, lanes)):
                         for each in range(target, index):
                             executions[each] += trips
-                        executions[index] += trips - 1
+                        executions[index] += trips - 1  # The last trip is still at its branch.
                         yield Pause(step.line, warp.name, trips=trips)
                         continue
                     yield Pause(step.line, warp.name)
@@ -279,14 +282,11 @@ class Program:
         return searches(self._steps, self._passages)
 
     @cached_property
-    def _ways(self) -> list[tuple[Step, Callable[[Warp, Lanes], bool] | None, int]]:
-        """Each statement; and if it begins a passage, how to run that and where it stops."""
-        return [
-            (step, it.try_run, at + len(it.steps))
-            if (it := self._passages.get(at))
-            else (step, None, 0)
-            for at, step in enumerate(self._steps)
-        ]
+    def _ways(self) -> list[_Way]:
+        ways: list[_Way] = [(step, None, 0) for step in self._steps]
+        for index, passage in self._passages.items():
+            ways[index] = passage.steps[0], passage.try_run, index + len(passage.steps)
+        return ways
 
     def _decode(self, instruction: Instruction) -> Step:
         operands, guard = Operands(instruction, self._file), instruction.guard or ""

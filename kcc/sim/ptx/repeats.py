@@ -8,14 +8,13 @@ are made again, since only they can be out of bounds now, or race with another w
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from kcc.sim.arrays import Bytes, Integers, all_set
+from kcc.sim.arrays import Bytes, Integers, all_set, any_set
 from kcc.sim.global_memory import GlobalMemory
 from kcc.sim.launch import Launch
 from kcc.sim.order import ANY_LANE, Access
@@ -93,9 +92,8 @@ class Repeats:
         loads = [_widened(*_distinct(*each)) for each in loads]
         run = _Run(loads, stores, np.array(executions), conflicts)
         # A load of what may change could depend on the order of the warps, as could two stores.
-        if all(launch.memory.holds_constant(*it) for it in run.loads) and not _overlap(
-            stores.values()
-        ):
+        is_constant = all(launch.memory.holds_constant(*it) for it in run.loads)
+        if is_constant and not _overlap(stores.values()):
             self._kept_bytes += sum(a.nbytes + b.nbytes for a, b in (*run.loads, *stores.values()))
             if self._kept_bytes > _MOST_KEPT_BYTES:
                 self._runs, self._kept_bytes = {}, 0
@@ -149,6 +147,9 @@ def _widened(addresses: Integers, data: Bytes) -> _Rows:
     return addresses, data
 
 
-def _overlap(stores: Iterable[_Rows]) -> bool:
-    spans = sorted((at, at + data.shape[1]) for starts, data in stores for at in starts.tolist())
-    return any(stop > start for (_, stop), (start, _) in pairwise(spans))
+def _overlap(stores: Collection[_Rows]) -> bool:
+    if not stores:
+        return False
+    starts = np.sort(np.concatenate([at for at, _ in stores]))
+    stops = np.sort(np.concatenate([at + data.shape[1] for at, data in stores]))
+    return any_set(stops[:-1] > starts[1:])

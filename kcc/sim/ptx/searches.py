@@ -43,7 +43,7 @@ class Found(NamedTuple):
 
 
 class Search:
-    """Its `parts` are the stretches and loads of one block, whose `branch` leads back to them."""
+    """Its `parts` make up one block, but for the `branch`. Each load comes with its line."""
 
     def __init__(self, parts: Sequence[Stretch | tuple[int, Load]], branch: Step) -> None:
         assert branch.guard is not None
@@ -73,10 +73,7 @@ class Search:
         """The trips, and their loads if the lanes agreed on every address."""
         raw, trips = warp.values.raw, 0
         bases: dict[Load, list[bytes]] = {load: [] for _, load in self._loads}
-        while (
-            trips < _MOST_TRIPS
-            and guarded(lanes.bits, raw[self._guard], self._negated).bits == lanes.bits
-        ):
+        while trips < _MOST_TRIPS and self._all_go_back(warp, lanes):
             trips += 1
             for part in self._parts:
                 if isinstance(part, Stretch):
@@ -95,6 +92,9 @@ class Search:
             loads.append(_Loaded(line, addresses, load.width_bytes, data))
         return trips, loads
 
+    def _all_go_back(self, warp: Warp, lanes: Lanes) -> bool:
+        return guarded(lanes.bits, warp.values.raw[self._guard], self._negated).bits == lanes.bits
+
 
 def searches(steps: Sequence[Step], passages: Mapping[int, object]) -> dict[int, Search]:
     """By the index of their branches."""
@@ -106,15 +106,11 @@ def searches(steps: Sequence[Step], passages: Mapping[int, object]) -> dict[int,
             continue
         parts: list[Stretch | tuple[int, Load]] = []
         while True:
-            step = steps[index]
+            step, load = steps[index], steps[index].execute
             if isinstance(stretch := passages.get(index), Stretch):
                 parts.append(stretch)
                 index += len(stretch.steps)
-            elif (
-                isinstance(load := step.execute, Load)
-                and load.space == "global"
-                and step.guard is None
-            ):
+            elif isinstance(load, Load) and load.space == "global" and step.guard is None:
                 parts.append((step.line, load))
                 index += 1
             else:

@@ -5,16 +5,20 @@ import re
 from dataclasses import replace
 from functools import lru_cache
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from kcc.errors import HazardError
-from kcc.sim import LazyArray, Tiled, driver
+from kcc.runtime.op import Op
+from kcc.sim import LazyArray, SimulatedDriver, Tiled, driver
+from kcc.sim.ptx import load, searches
 from kcc.sim.ptx.lanewise import Lanewise
+from kcc.sim.ptx.mbarrier import TryWait
 from kcc.sim.shadow import Shadow
 from kcc.verification import Case, run_cases
 from tests.support.artifacts import build
-from tests.support.sim.ptx.kernels import PRODUCT, output, run
+from tests.support.sim.ptx.kernels import PRODUCT, WGMMA, assembly, output, run
 from tests.support.specs import small
 
 FORMS = "add.s32", "add.s32", "xor.b32", "mul.lo.s32", "add.rn.f32", "mov.b32"
@@ -22,6 +26,10 @@ FORMS = "add.s32", "add.s32", "xor.b32", "mul.lo.s32", "add.rn.f32", "mov.b32"
 
 def take_the_long_way(monkeypatch):
     monkeypatch.setattr("kcc.sim.ptx.lanewise.Stretch.try_run", lambda *arguments: False)
+    monkeypatch.setattr("kcc.sim.ptx.chains.Chain.try_run", lambda *arguments: False)
+    monkeypatch.setattr("kcc.sim.ptx.searches.Search.go_on", lambda *arguments: 0)
+    monkeypatch.setattr("kcc.sim.tensor_shadow._MOST_FIRST_READS", 0)
+    monkeypatch.setattr("kcc.sim.tensor_shadow.CHUNK_BYTES", 2**40)
     monkeypatch.setattr("kcc.sim.copies.Copies.add", lambda *arguments: None)
     monkeypatch.setattr("kcc.sim.sectors.Sectors.load", lambda *arguments: False)
     monkeypatch.setattr("kcc.sim.global_memory._LARGEST_KEPT_LOAD_BYTES", 0)
@@ -133,11 +141,14 @@ def test_undefined_data_does_not_break_up_a_stretch(monkeypatch):
     assert "uninitialised" in verdict("add.s32 %r0, %r1, 1; st.global.u32 [%out], %r0;")
 
 
+CHAINED = f"{WGMMA}, 1, 1, 1, 0, 0;"
+
+
 def short_product(rows, stored_rows, seed, **edits):
     """Only so many rows of A are loaded, and only so many of the product are stored."""
     (out, a, b), expected = PRODUCT.setup()
     expect = f"@%t0 mbarrier.arrive.expect_tx.shared.b64 _, [%s+4096], {32 * rows + 256};"
-    body = PRODUCT.edited(expect=expect, **edits).body
+    body = PRODUCT.edited(expect=expect, second=CHAINED, **edits).body
     row = "shr.u32 %r1, %lane, 2; mad.lo.u32 %r1, %warp, 16, %r1;"
     for place, down in ("[%rd2]", 0), ("[%rd2+256]", 8):
         store = f"st.global.v2.b32 {place}"
@@ -192,6 +203,163 @@ def test_a_use_of_an_accumulator_is_not_hoisted_above_the_fence_that_it_follows(
     late = PRODUCT.edited(fence="wgmma.fence.sync.aligned;\nmov.b32 %r8, 0;")
     with pytest.raises(HazardError, match="fence lies between a register's use"):
         late.check()
+
+
+@pytest.mark.parametrize(
+    ("edits", "problem"),
+    [
+        ({"wait": ""}, "a write may come before a read has finished"),
+        ({"fence": ""}, "no wgmma.fence comes before"),
+        ({"landed": "bar.sync 0;"}, "a read may come before a write has landed"),
+        ({"descriptor": "mad.wide.u32 %rd1, %warp, 2, %rd0;"}, "warps of a warpgroup disagree"),
+        ({"descriptor": "mad.wide.u32 %rd1, %lane, 2, %rd0;"}, "lanes of a warp disagree"),
+        ({"descriptor": ""}, "uninitialised data reaches an operand"),
+        ({"fence": "wgmma.fence.sync.aligned; @%warp0 ret;"}, "skips a wgmma"),
+    ],
+)
+def test_a_chain_is_blamed_as_its_wgmmas_would_be(monkeypatch, edits, problem):
+    def verdicts():
+        found = []
+        for seed in range(4):
+            with pytest.raises(HazardError) as caught:
+                PRODUCT.edited(second=CHAINED, **edits).check(seed)
+            found.append(str(caught.value))
+        return found
+
+    quick = verdicts()
+    assert any(problem in each for each in quick)
+    take_the_long_way(monkeypatch)
+    assert verdicts() == quick
+
+
+def test_a_chain_rounds_after_each_wgmma(monkeypatch):
+    artifact = build(small("sm_90a", out="f32"))
+    draw = np.random.default_rng(0).standard_normal
+    a, b = (draw((64, 256)).astype(ml_dtypes.bfloat16) for _ in "ab")
+
+    def product():
+        Op(artifact, SimulatedDriver("sm_90a"))(a, b, out := np.zeros((64, 64), np.float32))
+        return out
+
+    with monkeypatch.context() as patch:
+        patch.delattr("kcc.sim.ptx.matrices.read")
+        quick = product()
+    take_the_long_way(monkeypatch)
+    np.testing.assert_array_equal(product(), quick)
+
+
+SEARCH = """
+mov.u32 %r0, 0; mov.u32 %r1, 0; mov.u64 %rd0, %arg1;
+LOOP:
+ld.global.u32 %r2, [%rd0];
+add.u32 %r0, %r0, %r2; add.u64 %rd0, %rd0, 4; add.u32 %r1, %r1, 1; setp.lt.u32 %p0, %r1, TRIPS;
+@%p0 bra LOOP;
+"""
+
+
+def searched(before="", after="", trips="8", seed=0, words=40):
+    body = f"{before} {SEARCH.replace('TRIPS', trips)} {after} st.global.u32 [%out], %r0;"
+    out = np.zeros(96, np.uint32)
+    try:
+        record = run(body, out, np.arange(words, dtype=np.uint32), threads=96, seed=seed)
+    except HazardError as error:
+        return str(error).splitlines()[0]
+    return out.tolist(), record.executions
+
+
+def test_a_search_that_another_warp_has_made_ends_alike(monkeypatch):
+    change = "@%t0 st.global.u32 [%arg1+20], 100;"
+    kernels = {
+        "alike": {},
+        "long": {"trips": "600", "words": 600},
+        "by warp": {"trips": "%r3", "before": "add.u32 %r3, %warp, 3;"},
+        "by lane": {"trips": "%lane"},
+        "one lane": {"before": "@!%lane0 ret;"},
+        "beyond the end": {"trips": "41"},
+        "changed between": {
+            "before": "@%warp0 bra GO; bar.sync 0; GO:",
+            "after": f"@!%warp0 bra END; bar.warp.sync -1; {change} bar.sync 0; END:",
+        },
+        "changed too soon": {
+            "after": f"setp.eq.u32 %p1, %warp, 2; @%p1 bra END; bar.sync 0, 64; {change} END:"
+        },
+    }
+
+    def verdicts():
+        return {
+            name: [searched(**it, seed=seed) for seed in range(6)] for name, it in kernels.items()
+        }
+
+    again, load_again = [], searches._load_again
+    monkeypatch.setattr(
+        searches, "_load_again", lambda *it: again.append(load_again(*it)) or again[-1]
+    )
+    quick = verdicts()
+    assert set(again) == {True, False}
+    assert all("may come before" in each for each in quick["changed too soon"])
+    assert quick["changed between"][0][0][::32] == [28, 123, 123]
+    take_the_long_way(monkeypatch)
+    long = verdicts()
+    assert all("may come before" in each for each in long.pop("changed too soon"))
+    assert long == {name: quick[name] for name in long}
+
+
+def test_a_search_that_never_ends_is_found():
+    endless = SEARCH.replace("%rd0, 4", "%rd0, 0").replace("TRIPS", "20000")
+    assert "does not end after" in verdict(endless, np.zeros(1, np.uint32))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "blocks"),
+    [
+        ("", "@!%p0 bra WAIT;", True),
+        ("mov.u32 %r1, 9;", "not.pred %p1, %p0; @%p1 bra WAIT;", True),
+        ("", "@%p0 bra WAIT;", False),
+        ("", "not.pred %p1, %p0; @!%p1 bra WAIT;", False),
+        ("", "@!%p1 bra WAIT;", False),
+        ("", "@!%p0 bra END; END:", False),
+        ("add.u32 %r1, %r1, 1;", "@!%p0 bra WAIT;", False),
+        ("st.shared.u32 [%mine], 0;", "@!%p0 bra WAIT;", False),
+        ("mov.u32 %r1, 9; INSIDE:", "@!%p0 bra WAIT; bra INSIDE;", False),
+    ],
+)
+def test_a_try_blocks_at_once_only_if_a_failure_would_leave_no_trace(before, after, blocks):
+    body = f"WAIT: {before} mbarrier.try_wait.parity.shared.b64 %p0, [%s], 0; {after}"
+    (kernel,) = load(assembly(body, [np.zeros(1)]), "sm_90a").values()
+    (wait,) = (it.execute for it in kernel._steps if isinstance(it.execute, TryWait))
+    assert wait.blocks == blocks
+
+
+def global_exchanges(seed):
+    """Two warps load and store each other's chunks, or parts of them. Some barriers are missing."""
+    draw, lines = random.Random(seed), []
+    for _ in range(6):
+        lines += draw.choices(["bar.sync 0;", "bar.warp.sync -1;", ""], [7, 1, 1])
+        lines.append(f"xor.b32 %r1, %t, {draw.choice([0, 1, 32])};")
+        lines.append("mad.wide.u32 %rd0, %r1, 16, %arg1;")
+        accesses = (
+            "ld.global.v4.u32 {%r2, %r3, %r4, %r5}, [%rd0];",
+            "st.global.v4.u32 [%rd0], {%t, %t, %t, %t};",
+            "ld.global.u32 %r2, [%rd0+8];",
+            "st.global.u32 [%rd0+4], %t;",
+        )
+        lines += draw.choices(accesses, [4, 2, 1, 1])
+    return "\n".join(lines)
+
+
+def test_a_late_or_coarse_shadow_of_a_tensor_finds_races_in_the_same_words(monkeypatch):
+    def verdicts():
+        return [
+            verdict(global_exchanges(seed), np.zeros((16, 16), np.uint32), threads=64, seed=seed)
+            for seed in range(120)
+        ]
+
+    quick = verdicts()
+    assert any(isinstance(each, list) for each in quick)
+    for problem in "a write may come before a read", "a read may come before", "two writes":
+        assert any(problem in each for each in quick)
+    take_the_long_way(monkeypatch)
+    assert verdicts() == quick
 
 
 def exchanges(seed):
