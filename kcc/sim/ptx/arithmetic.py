@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from kcc.sim.ptx.decoding import DecodeError, Execute, Operands, Table
-from kcc.sim.ptx.lanewise import Lanewise, Selection, same
+from kcc.sim.ptx.lanewise import Composite, Lanewise, Selection, same
 from kcc.sim.ptx.registers import STORAGE, TYPES, bits_of
 from kcc.sim.ptx.warp import RANK_SHIFT, WINDOWS, Lanes, Undefined, Values, Warp
 
@@ -249,7 +249,14 @@ def _move(operands: Operands, kind: str) -> Execute:
         for place, destination in wanted:
             warp.write_bytes(destination, parts[place::count].tobytes(), lanes.bits, doubt)
 
-    return execute
+    kinds = part, f"b{bits_of(kind)}"
+    parts = (Lanewise(_unpacker(part, at, count), kinds, it, (source,)) for at, it in wanted)
+    return Composite(execute, tuple(parts))
+
+
+@cache
+def _unpacker(kind: str, place: int, count: int) -> _Function:
+    return lambda whole: whole.view(TYPES[kind])[place::count]
 
 
 def _interleave(*parts: Values) -> Values:

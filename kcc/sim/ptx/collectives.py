@@ -1,7 +1,7 @@
 """What lanes and warps do together: shuffles, votes, barriers, fences and the register pool."""
 
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from kcc.sim.launch import Pause
 from kcc.sim.order import Clock
 from kcc.sim.ptx.decoding import Execute, Operands, Table
 from kcc.sim.ptx.knowledge import ALL
+from kcc.sim.ptx.lanewise import Composite, Lanewise
 from kcc.sim.ptx.warp import LANE_IDS, WARP_SIZE, Lanes, Meeting, Undefined, Values, Warp
 
 TABLE = Table()
@@ -26,14 +27,23 @@ _SHUFFLES = {
 
 @lru_cache(maxsize=1024)
 def _shuffled_lanes(mode: str, *operands: bytes) -> tuple[Values, bytes]:
-    """The lane that each reads, and whether that is the one that it asked for."""
-    b, c = (np.frombuffer(each, np.uint32).astype(np.int64) for each in operands)
+    """The lane that each reads, and whether that is the one that it asked for.
+
+    The operands may be of several registers, end to end, and then lanes count through them all.
+    """
+    b, c = (np.frombuffer(it, np.uint32).astype(np.int64).reshape(-1, WARP_SIZE) for it in operands)
     segment = c >> 8 & 31
     first = LANE_IDS & segment
     limit = first | c & 31 & ~segment
     wanted = _SHUFFLES[mode](LANE_IDS, b & 31, first, segment)
     valid = wanted >= limit if mode == "up" else wanted <= limit
-    return np.where(valid, wanted, LANE_IDS), valid.tobytes()
+    starts = np.arange(0, b.size, WARP_SIZE)[:, None]
+    return (np.where(valid, wanted, LANE_IDS) + starts).ravel(), valid.tobytes()
+
+
+@cache
+def _shuffler(mode: str) -> Callable[..., Values]:
+    return lambda source, b, c: source[_shuffled_lanes(mode, b.tobytes(), c.tobytes())[0]]
 
 
 @TABLE.add(r"shfl\.sync\.(idx|up|down|bfly)\.b32")
@@ -53,7 +63,10 @@ def _shuffle(operands: Operands, mode: str) -> Execute:
         warp.write_bytes(destination, warp.values[source][wanted].tobytes(), lanes.bits, doubt)
         warp.write_bytes(flag, valid, lanes.bits)
 
-    return execute
+    if flag in operands.touched or operands.file.literals.get(members) != b"\xff" * 4 * WARP_SIZE:
+        return execute
+    operation = Lanewise(_shuffler(mode), ("b32",) * 4, destination, (source, selector, bounds))
+    return Composite(execute, (operation,))
 
 
 @TABLE.add(r"elect\.sync")

@@ -5,18 +5,21 @@ A stretch costs much the same however long it is, and compilers scatter addresse
     add %rd1, %rd0, 4;  ld %r1, [%rd1];  add %rd2, %rd0, 8;  ld %r2, [%rd2]      two stretches
     add %rd1, %rd0, 4;  add %rd2, %rd0, 8;  ld %r1, [%rd1];  ld %r2, [%rd2]      one
 
-Such a statement touches nothing but registers, so no check can tell that it ran early. The one
+Likewise a stretch that only converts what was just loaded *sinks* into the next.
+
+Such a statement touches nothing but registers, so no check can tell when it ran. The one
 exception is the check on a wgmma's fragments, and so a statement that names any of those stays.
 All the statements of a block run equally often, and its branch stays last, so counts and targets
 that go by index still hold.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, pairwise
 
 from kcc.sim.ptx.decoding import Step
-from kcc.sim.ptx.lanewise import operation_of
+from kcc.sim.ptx.lanewise import Composite, Lanewise, operation_of
+from kcc.sim.ptx.memory import Load
 
 
 def hoisted(steps: Sequence[Step]) -> list[Step]:
@@ -26,7 +29,9 @@ def hoisted(steps: Sequence[Step]) -> list[Step]:
         if step.targets:
             edges.update((index + 1, *step.targets))
     blocks = (steps[start:stop] for start, stop in pairwise(sorted(edges)))
-    return [step for block in blocks for step in _hoist_in_block(block, fragments)]
+    return [
+        step for block in blocks for step in _sunk(_hoist_in_block(block, fragments), fragments)
+    ]
 
 
 def _hoist_in_block(block: Sequence[Step], fragments: frozenset[int]) -> Iterator[Step]:
@@ -57,3 +62,26 @@ def _hoist_in_block(block: Sequence[Step], fragments: frozenset[int]) -> Iterato
     for place in range(len(fixed) + 1):
         yield from stretches.get(place, ())
         yield from fixed[place : place + 1]
+
+
+def _sunk(block: Iterable[Step], fragments: frozenset[int]) -> Iterator[Step]:
+    """Let loads pass the arithmetic before them, if more follows and they name none of it."""
+    groups = [list(steps) for _, steps in groupby(block, _is_arithmetic)]
+    waiting: list[Step] = []
+    named: set[int] = set()
+    for group in groups:
+        registers = {each for step in group for each in step.registers}
+        if _is_arithmetic(group[0]):
+            waiting += group
+            named |= registers
+            continue
+        are_loads = group is not groups[-1] and all(isinstance(it.execute, Load) for it in group)
+        if not (are_loads and named.isdisjoint(registers) and named.isdisjoint(fragments)):
+            yield from waiting
+            waiting, named = [], set()
+        yield from group
+    yield from waiting
+
+
+def _is_arithmetic(step: Step) -> bool:
+    return step.guard is None and isinstance(step.execute, Lanewise | Composite)

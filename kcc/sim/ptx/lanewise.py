@@ -69,6 +69,18 @@ class Selection(Lanewise):
         return selected(warp.undefined, self.sources, lanes.bits, flags, warp.line)
 
 
+@dataclass(frozen=True, slots=True)
+class Composite:
+    """An `Execute` that some operations can stand for, if all lanes run it on defined data."""
+
+    execute: Callable[[Warp, Lanes], None]
+    operations: tuple[Lanewise, ...]
+    """Their functions may move values among the 32 lanes of a register."""
+
+    def __call__(self, warp: Warp, lanes: Lanes) -> None:
+        self.execute(warp, lanes)
+
+
 def operation_of(step: Step) -> Lanewise | None:
     """What a statement does, if it can be part of a stretch."""
     return step.execute if step.guard is None and isinstance(step.execute, Lanewise) else None
@@ -132,7 +144,7 @@ class Stretch:
         ours = Counter(register for step in steps for register in step.registers)
         self.registers = fragments.intersection(ours)
         """Only those that matter to a wgmma."""
-        self._operations = list(filter(None, map(operation_of, steps)))
+        self._operations = [each for step in steps for each in _operations_of(step)]
         inputs, outputs = _inputs_and_outputs(self._operations)
         self.inputs = inputs - literals.keys()
         # An input that is also written carries a value from one trip to the next.
@@ -199,6 +211,23 @@ class Stretch:
         data = part(others, calls) if len(calls) >= _LEAST_CACHED_CALLS else None
         self._plan = _Plan(addressing, data, calls)
         return self._plan
+
+
+class WholeStretch(Stretch):
+    """One that runs on through composite statements, and so may span several of the others."""
+
+    @staticmethod
+    def takes(steps: Sequence[Step], step: Step) -> bool:
+        return isinstance(step.execute, Lanewise | Composite)
+
+    def try_run(self, warp: Warp, lanes: Lanes) -> bool:
+        is_whole = lanes.bits == ALL and warp.undefined.keys().isdisjoint(self.inputs)
+        return is_whole and super().try_run(warp, lanes)
+
+
+def _operations_of(step: Step) -> Sequence[Lanewise]:
+    assert isinstance(step.execute, Lanewise | Composite)
+    return step.execute.operations if isinstance(step.execute, Composite) else (step.execute,)
 
 
 def mentions_in(steps: Sequence[Step]) -> Counter[int]:

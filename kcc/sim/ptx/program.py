@@ -85,9 +85,6 @@ _REGISTER_GRANULE = 8  # for each thread; cuda_occupancy.h
 _SHARED_GRANULE_BYTES = 128
 _TIMELINES_PER_WARP, _TIMELINES_PER_WORKGROUP, _SPARE_TIMELINES = 9, 96, 256
 
-_Way = tuple[Step, Callable[[Warp, Lanes], bool] | None, int]
-"""A statement; and if it begins a passage, how to run that and the index at which it stops."""
-
 
 def load(assembly: str, target: str) -> dict[str, "Program"]:
     return {name: Program(entry, _ARCHITECTURES[target]) for name, entry in parse(assembly).items()}
@@ -175,8 +172,8 @@ class Program:
             for workgroup in cluster.workgroups
             for warp in workgroup.warps
         )
-        for first, count in cluster.passages.items():
-            for index in range(first, first + len(self._passages[first].steps)):
+        for passage, count in cluster.passages.items():
+            for index in self._spans[passage]:
                 launch.executions[index] += count
         for workgroup in cluster.workgroups:
             at_exit = launch.history.clock()
@@ -192,15 +189,19 @@ class Program:
 
     def _run(self, warp: Warp, lanes: Lanes, index: int, join: int) -> Iterator[Pause]:
         """Run `lanes` from the statement at `index` until they reach `join`."""
-        executions, end = warp.launch.executions, len(self._steps)
+        steps, executions, end = self._steps, warp.launch.executions, len(self._steps)
         ways, completed = self._ways, warp.cluster.passages
         raw, undefined, held = warp.values.raw, warp.undefined, warp.held
         while index != join and index != end:
-            step, try_run, stop = ways[index]
-            if try_run and not index < join < stop and try_run(warp, lanes):
-                completed[index] += 1
-                index = stop
+            first = index
+            for passage, stop in ways[index]:
+                if not index < join < stop and passage.try_run(warp, lanes):
+                    completed[passage] += 1
+                    index = stop
+                    break
+            if index != first:
                 continue
+            step = steps[index]
             warp.line, active = step.line, lanes
             executions[index] += 1
             if (guard := step.guard) is not None:
@@ -274,7 +275,7 @@ class Program:
         return without_spins(hoisted(steps))
 
     @cached_property
-    def _passages(self) -> dict[int, Passage]:
+    def _passages(self) -> dict[int, list[Passage]]:
         return passages(self._steps, self._file.literals)
 
     @cached_property
@@ -282,11 +283,15 @@ class Program:
         return searches(self._steps, self._passages)
 
     @cached_property
-    def _ways(self) -> list[_Way]:
-        ways: list[_Way] = [(step, None, 0) for step in self._steps]
-        for index, passage in self._passages.items():
-            ways[index] = passage.steps[0], passage.try_run, index + len(passage.steps)
-        return ways
+    def _spans(self) -> dict[Passage, range]:
+        found = self._passages.items()
+        return {it: range(first, first + len(it.steps)) for first, some in found for it in some}
+
+    @cached_property
+    def _ways(self) -> list[list[tuple[Passage, int]]]:
+        """For each statement, the passages that it begins, and the indices at which they stop."""
+        begun = (self._passages.get(index, ()) for index in range(len(self._steps)))
+        return [[(each, self._spans[each].stop) for each in some] for some in begun]
 
     def _decode(self, instruction: Instruction) -> Step:
         operands, guard = Operands(instruction, self._file), instruction.guard or ""

@@ -96,7 +96,7 @@ class Search:
         return guarded(lanes.bits, warp.values.raw[self._guard], self._negated).bits == lanes.bits
 
 
-def searches(steps: Sequence[Step], passages: Mapping[int, object]) -> dict[int, Search]:
+def searches(steps: Sequence[Step], passages: Mapping[int, Sequence[object]]) -> dict[int, Search]:
     """By the index of their branches."""
     found, targets = {}, {target for step in steps for target in step.targets}
     for end, branch in enumerate(steps):
@@ -107,7 +107,7 @@ def searches(steps: Sequence[Step], passages: Mapping[int, object]) -> dict[int,
         parts: list[Stretch | tuple[int, Load]] = []
         while True:
             step, load = steps[index], steps[index].execute
-            if isinstance(stretch := passages.get(index), Stretch):
+            if type(stretch := passages.get(index, [None])[0]) is Stretch:
                 parts.append(stretch)
                 index += len(stretch.steps)
             elif isinstance(load, Load) and load.space == "global" and step.guard is None:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from kcc.sim.ptx.decoding import Step
     from kcc.sim.ptx.lanewise import Stretch
     from kcc.sim.ptx.mbarrier import Mbarrier
+    from kcc.sim.ptx.passages import Passage
     from kcc.sim.ptx.searches import Found
     from kcc.sim.ptx.tensor_memory import Allocation
     from kcc.sim.ptx.wgmma import Fragment, Product
@@ -166,8 +167,8 @@ class Cluster:
         self.parameters = parameters
         self.has_tensor_fences = has_tensor_fences
         self.workgroups: list[Workgroup] = []
-        self.passages: dict[int, int] = defaultdict(int)
-        """How often the one at each index has run whole."""
+        self.passages: dict[Passage, int] = defaultdict(int)
+        """How often each has run whole."""
         self.searches: dict[object, Found] = {}
         self.meeting = Meeting(launch.history.clock(), None)
         self.previous_grid = 0

@@ -91,6 +91,8 @@ def arithmetic_among_accesses(seed):
         "st.shared.u32 [%mine], {0};",
         "ld.shared.u32 {0}, [%mine];",
         "shfl.sync.bfly.b32 {0}, {1}, 1, 31, -1;",
+        "shfl.sync.down.b32 {0}, {1}, {2}, 0x101f, -1;",
+        "mov.b32 {{%h0, %h1}}, {1}; mov.b32 {0}, {{%h1, %h0}};",
     ]
     registers = [f"%r{each}" for each in range(8)]
     lines = [f"add.s32 {each}, %t, {seed};" for each in registers[seed % 2 :]]
