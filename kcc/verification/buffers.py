@@ -77,7 +77,8 @@ def lay_out(op: Op, operands: Operands, case: Case) -> Iterator[tuple[str, Buffe
             is_misaligned = case.residual is Residual.MISALIGNED
         else:
             by_rows = is_awkward and case.scales_by_rows and rule.strided and not rule.squeezes
-            layout = Layout.GAPS if by_rows else case.layout
+            is_usual = by_rows or (case.usual_gain and name == "a_gain")
+            layout = Layout.GAPS if is_usual else case.layout
             yield name, input_buffer(rule, op.pack(name, array), layout, case.transposed)
             continue
         offset_bytes = rule.alignment_bytes * is_misaligned

@@ -88,6 +88,8 @@ class Case:
     """Whether each tensor of a batch that may be is a view of [rows, batch, columns]."""
     scales_by_rows: bool = False
     """Whether scales lie as with `GAPS`, even if the layout is `MISALIGNED`."""
+    usual_gain: bool = False
+    """Likewise for the gain of a norm."""
     columns: int = 0
     """If not 0, it is enough to simulate so many columns of tiles, and the last."""
     by_kinds: bool = False
@@ -197,7 +199,26 @@ def choose_cases(manifest: Manifest) -> list[Case]:
             of_batch = case.counts, case.transposed
             case = replace(case, few_idle=_is_in_order(manifest) and tiling.is_mostly_idle(case))
             cases.setdefault((route, *options, *tensors, *of_batch), case)
-    return list(cases.values())
+    return _with_usual_gains(manifest, list(cases.values()))
+
+
+def _with_usual_gains(manifest: Manifest, cases: list[Case]) -> list[Case]:
+    """Only the kernel that prepares A reads the gain, and a large layer's routes share that.
+
+    So its unusual form is tried on the fewest rows. The other cases then repeat each other's rows,
+    which need not be simulated again.
+    """
+
+    def preparer(case: Case) -> str | None:
+        route = manifest.routes[case.route or 0]
+        is_awkward = case.by_kinds and case.layout is Layout.MISALIGNED
+        return route.launches[0].symbol if is_awkward and route.matmul else None
+
+    fewest = {preparer(it): it for it in sorted(cases, key=lambda it: it.shape[0], reverse=True)}
+    return [
+        replace(it, usual_gain=True) if preparer(it) and it is not fewest[preparer(it)] else it
+        for it in cases
+    ]
 
 
 def _cases_for(manifest: Manifest, route: int, tiling: Tiling, with_order: bool) -> Iterator[Case]:

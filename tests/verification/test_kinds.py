@@ -8,8 +8,9 @@ import pytest
 from kcc.verification import Case, choose_cases, run_cases
 from kcc.verification.cases import Tiling
 from kcc.verification.kinds import Kinds
+from kcc.verification.trial import Trial
 from tests.support.artifacts import build
-from tests.support.specs import dense
+from tests.support.specs import changed, dense
 
 SMALL = {"tile": [64, 16, 32], "cluster": [1, 1], "stages": 2}
 PLAIN = {"b": {"dtype": "bf16"}}
@@ -61,3 +62,14 @@ def test_few_idle_clusters_of_a_batch_still_show_a_count_that_is_ignored(purpose
     assert right.ok and right.sample[0] == busy + 2 < right.sample[1]
     ignoring = re.sub(r"ld\.global\.b32\s+(%r\d+),.*", r"mov.b32 \1, 3;", artifact.assembly)
     assert run_cases(replace(artifact, assembly=ignoring), [case]).failed
+
+
+def test_one_case_of_a_large_layer_still_has_an_unusual_gain(monkeypatch):
+    monkeypatch.setattr("kcc.verification.cases.CHOSEN_EFFORT", 2**25)
+    spec = dense("sm_90a", shape={"n": 4096, "k": 512}, **SMALL)
+    artifact = build(changed(spec, a={"norm": {"eps": 1e-5}}))
+    twice = replace(artifact.manifest, routes=artifact.manifest.routes * 2)
+    artifact = replace(artifact, manifest=twice)
+    ragged = [each for each in choose_cases(twice) if each.purpose == "ragged edges"]
+    gains = [Trial(artifact, each, "sim", 4).buffers["a_gain"].view.dtype for each in ragged]
+    assert sorted(each.name for each in gains) == ["bfloat16", "float32"]
