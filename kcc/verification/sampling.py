@@ -1,17 +1,22 @@
 """Run part of a large problem: a few tiles of `out`, with all the workgroups that add to them."""
 
 import random
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import product
+from math import lcm
 
 import numpy as np
 
 from kcc.manifest import Route
 from kcc.verification.cases import Case, Tiling
+from kcc.verification.formats import Spec
 from kcc.verification.intervals import Array
 from kcc.verification.judging import Judge, Window
 from kcc.verification.kinds import Kinds
 from kcc.verification.operands import Operands
+from kcc.verification.program import program_of
 
 _DIES = 8
 """AMD's cards deal workgroups to this many, so the last tile may go to the end of a full round."""
@@ -27,6 +32,21 @@ def dealt_to(tile: int) -> int:
     """With groups on AMD's cards, each die in turn takes as many tiles as there are dies."""
     lap, within = divmod(tile, _DIES**2)
     return lap * _DIES**2 + within % _DIES * _DIES + within // _DIES
+
+
+def dealt_evenly_to(tile: int, tiles: int) -> int:
+    """Without groups, each die takes one stretch of all the tiles."""
+    each, longer = divmod(tiles, _DIES)
+    starts = [die * each + min(die, longer) for die in range(_DIES)]
+    die = bisect_right(starts, tile) - 1
+    return (tile - starts[die]) * _DIES + die
+
+
+def run_tiles(operands: Operands, spec: Spec, tiling: Tiling) -> int:
+    """How many tiles along N hold whole runs of the program, and whole blocks of each result."""
+    results = operands.results.values()
+    blocks = (int(max(it.block, it.recipe.run) / it.fraction) for it in results)
+    return lcm(tiling.span[1], program_of(spec).multiple, *blocks) // tiling.span[1]
 
 
 class AstrayError(Exception):
@@ -49,6 +69,8 @@ class Sample:
     has_dies: bool = False
     kinds: Kinds | None = None
     """If one tile of each is enough."""
+    run_tiles: int = 1
+    """Above 1, the kernel that finishes a split reads so many neighbours for one result."""
     matmul_clusters: int = 0
     """How many its grid has. A batch must know that before the first launch."""
     tiles: int = 0
@@ -78,6 +100,8 @@ class Sample:
     def _dealt(self, tile: int) -> int:
         """Its team. Only whole laps of the tiles that every call launches are dealt out."""
         tiling, rows = self.tiling, -(-self.case.shape[0] // self.tiling.span[0])
+        if self.has_dies and self.run_tiles > 1 and not (tiling.groups or tiling.batch):
+            return dealt_evenly_to(tile, tiling.spans(self.case))
         launched = rows * tiling.columns(self.case) * (tiling.batch or bool(tiling.groups))
         return dealt_to(tile) if self.has_dies and tile < launched - launched % _DIES**2 else tile
 
@@ -105,7 +129,7 @@ class Sample:
         busy = min(teams, spans)  # With groups, the grid's last workgroups may have no tile.
         tile_effort = self.tiling.span_effort(shape) + self._plane_effort
         team_effort = max(1, -(-spans // teams)) * tile_effort
-        wanted = max(1, self.case.most_effort // team_effort)
+        wanted = max(1, self.case.most_effort // (team_effort * self.run_tiles))
         if teams >= spans:
             wanted = max(wanted, 1 + self.takeovers)
         others = random.Random(str(shape)).sample(range(busy), min(wanted, busy))
@@ -122,9 +146,23 @@ class Sample:
             thinned = self.kinds.thinned(sorted(chosen, key=lambda it: 0 < it < busy - 1), teams)
             if len(thinned) < len(chosen):
                 chosen, self.corners = thinned, self.kinds.places(thinned, teams)
+        if self.run_tiles > 1:
+            chosen = self._in_whole_runs(chosen, teams)
         self.tiles = len(chosen)
         idle = range(busy, teams)
         return teams, [*chosen, *idle[:1], *(idle[1:][-1:] if self.case.few_idle else ())]
+
+    def _in_whole_runs(self, chosen: list[int], teams: int) -> list[int]:
+        """With every team that has a tile in the same run as one of theirs."""
+        first, across, whole = 0, self.tiling.columns(self.case), set(chosen)
+        runs: list[set[int]] = []
+        for count in self.tiling.spans_by_group(self.case):
+            tiles, down = range(first, first := first + count), count // across
+            for row, start in product(range(down), range(0, across, self.run_tiles)):
+                runs.append({it % teams for it in tiles[row::down][start : start + self.run_tiles]})
+        while more := {team for run in runs if run & whole for team in run - whole}:
+            whole |= more
+        return sorted(whole)
 
     def _tiles_of_columns(self) -> Iterator[int]:
         """Their numbers, if tiles go down each column in turn. `finished` checks that."""
@@ -147,7 +185,7 @@ class Sample:
         `written` says which elements of `out` are. But a reduction writes them all, from sums that
         are NaN where the matmul did not run. If the program hides those, a tile may run unseen.
         """
-        reduces, tile_n = self.route.matmul + 1 < len(self.route.launches), self.tiling.tile[1]
+        reduces, tile_n = self.route.matmul + 1 < len(self.route.launches), self._judged_columns
         windows: list[Window] = []
         seen, hidden = set(), 0
         for positions, tile in self._written_tiles(operands, written):
@@ -161,14 +199,21 @@ class Sample:
             else:
                 windows += parts
                 seen.add((positions.start, tile))
-        if not {(row, column * self.tiling.cluster[1]) for row, column in self.corners} <= seen:
+        if not {(row, at * self.tiling.span[1] // tile_n) for row, at in self.corners} <= seen:
             raise AstrayError
-        shortfall = f"the sample should have written {self.tiles} tiles, not {len(seen)}"
-        return windows, [shortfall] * (len(seen) + hidden < self.tiles)
+        found, hidden = len(seen) * self.run_tiles, hidden * self.run_tiles
+        shortfall = f"the sample should have written {self.tiles} tiles, not {found}"
+        return windows, [shortfall] * (found + hidden < self.tiles)
+
+    @property
+    def _judged_columns(self) -> int:
+        """A whole run is judged as one tile."""
+        return self.tiling.span[1] * self.run_tiles if self.run_tiles > 1 else self.tiling.tile[1]
 
     def _written_tiles(self, operands: Operands, written: Array) -> Iterator[tuple[slice, int]]:
         """The positions of each, and its number along N."""
-        (height, width, _), written = self.tiling.tile, written.reshape(-1, written.shape[-1])
+        height, width = self.tiling.tile[0], self._judged_columns
+        written = written.reshape(-1, written.shape[-1])
         for span in operands.spans:
             for row in span[::height]:
                 positions = slice(row, min(row + height, span.stop))

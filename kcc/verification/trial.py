@@ -26,7 +26,7 @@ from kcc.verification.matrices import Panels
 from kcc.verification.operands import Operands, is_free_form, make_operands
 from kcc.verification.panels import lazy_argument
 from kcc.verification.report import DeviceName, Outcome
-from kcc.verification.sampling import Sample, has_dies
+from kcc.verification.sampling import Sample, has_dies, run_tiles
 
 _MOST_WHOLE_VALUES = 2**24
 """A larger B is made in panels, where it may be."""
@@ -154,9 +154,10 @@ class Trial:
     def _simulate(self, route: Route, tiling: Tiling, workgroups: int) -> Outcome:
         case, kernels = self._case, tuple(each.symbol for each in route.launches)
         takeovers = stealing.takeovers(self._artifact, route, case)
-        target = self._artifact.manifest.target
-        kinds = Kinds(self._artifact.manifest.spec, tiling, case) if case.by_kinds else None
-        offered = Sample(case, tiling, route, takeovers, has_dies(target), kinds)
+        target, spec = self._artifact.manifest.target, self._artifact.manifest.spec
+        kinds = Kinds(spec, tiling, case) if case.by_kinds else None
+        neighbours = run_tiles(self._operands, spec, tiling)
+        offered = Sample(case, tiling, route, takeovers, has_dies(target), kinds, neighbours)
         sample = offered if offered.is_needed else None
         # A sampled workgroup must not have more than its share of tiles.
         units = max(self._units, workgroups) if sample else self._units
