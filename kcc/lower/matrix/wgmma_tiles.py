@@ -32,7 +32,7 @@ def usual_tiles(problem: Problem, fine: bool) -> Iterator[Tile]:
     # Few large tiles fit a ring at twice the depth. It pays only to spare a promoted sum's pauses.
     deep_sides = 256 if problem.promotion_depth else 160
     for m, n, k in product(heights, range(16, 257, step) if fine else _WIDTHS, (line, 2 * line)):
-        if k == line or m + n <= deep_sides:
+        if (k == line or m + n <= deep_sides) and not (fine and _often_spills(problem, m, n)):
             yield m, n, k
 
 
@@ -53,7 +53,8 @@ def families(problem: Problem) -> Iterator[Family]:
     yield Family({"ping_pong": True}, {"tile": [(*it, problem.line_depth) for it in sides]})
     if not problem.operands[1].widened:
         widths = range(128, 257, 16 if problem.extents["n"].fixed else 64)
-        tiles = list(product((128, 192, 256), widths, [problem.line_depth]))
+        sides = [it for it in product((128, 192, 256), widths) if not _often_spills(problem, *it)]
+        tiles = [(*it, problem.line_depth) for it in sides]
         yield Family({}, {"tile": tiles}, stores_whole=True)
 
 
@@ -88,6 +89,14 @@ def families_for_few_tiles(problem: Problem) -> Iterator[Family]:
     yield _swapped(tiles, ((1, 1), (2, 1), (1, 2)))._replace(may_split=False)
     # A warp with two bands has no registers left to add up a split.
     yield _swapped((it for it in tiles if it[0] % 16 == 0 and it[1] < 256), _DOWN)
+
+
+def _often_spills(problem: Problem, height: int, width: int) -> bool:
+    """Three bands of half this width leave too few registers for each row's own scale."""
+    has_row_scales = any(
+        it.tensor.inner_axes and it.tensor.rows.size == "m" for it in problem.epilogue.early_loads
+    )
+    return _is_layer(problem) and has_row_scales and (height, width) == (192, 256)
 
 
 def _tallest_swapped(problem: Problem, width: int) -> int:
