@@ -20,6 +20,8 @@ _TALL_HEIGHTS = (96, 160, 192, 256)
 _LOW_HEIGHTS = (8, 16, 24, 32, 48, 64)
 """Of a layer's swapped tiles, those that may share a unit."""
 _WIDENED_DEPTHS = (128, 256)
+_FULLEST_SIDES = (192, 256), (120, 256)
+"""Their sums come nearest to a limit on registers, with or without those of the service warps."""
 _ALONE, _DOWN, _FOURS = ((1, 1),), ((1, 1), (2, 1)), ((2, 2), (4, 1), (1, 4))
 _MOST_COLUMNS_FOR_FOURS = 3072
 """Only small tiles fill the card with so few, and those wait for L2 unless many share each load."""
@@ -83,7 +85,8 @@ def families_for_few_tiles(problem: Problem) -> Iterator[Family]:
     tall = (
         (m, n, k)
         for n, k in product((64, 128, 192, 256), depths)
-        for m in range(32, _tallest_swapped(problem, n) + 1, step)
+        for m in range(32, 257, step)
+        if not _often_spills(problem, m, n, swapped=True)
     )
     tiles = [(m, n, k) for m, n, k in tall if k == depths[0] or m + n * (not widened) <= 160]
     yield _swapped(tiles, ((1, 1), (2, 1), (1, 2)))._replace(may_split=False)
@@ -91,21 +94,20 @@ def families_for_few_tiles(problem: Problem) -> Iterator[Family]:
     yield _swapped((it for it in tiles if it[0] % 16 == 0 and it[1] < 256), _DOWN)
 
 
-def _often_spills(problem: Problem, height: int, width: int) -> bool:
-    """Three bands of half this width leave too few registers for each row's own scale."""
-    has_row_scales = any(
-        it.tensor.inner_axes and it.tensor.rows.size == "m" for it in problem.epilogue.early_loads
-    )
-    return _is_layer(problem) and has_row_scales and (height, width) == (192, 256)
+def _often_spills(problem: Problem, height: int, width: int, *, swapped: bool = False) -> bool:
+    """Where the budget of registers is too hopeful. One spill has the whole artifact built again.
 
-
-def _tallest_swapped(problem: Problem, width: int) -> int:
-    """A lane has a part of every fourth row. If rows need addresses or scales, ptxas often spills
-    in taller tiles, and the whole artifact must then be built again."""
+    Rows cost most when swapped, since a lane then has a part of every fourth.
+    """
     epilogue = problem.epilogue
-    if epilogue.is_scattered:
-        return 128
-    return 176 if width == 256 and (epilogue.early_loads or epilogue.late_loads) else 256
+    vectors = (each.tensor for each in epilogue.early_loads if each.tensor.inner_axes)
+    has_row_scales = any(each.rows.size == "m" for each in vectors)
+    if has_row_scales and _is_layer(problem) and (height, width) in _FULLEST_SIDES:
+        return True
+    if swapped and epilogue.is_scattered:
+        return height > 128
+    has_inputs = bool(epilogue.early_loads or epilogue.late_loads)
+    return swapped and has_inputs and width == 256 and height > 176
 
 
 def _swapped(
