@@ -34,6 +34,8 @@ _MOST_WARPS_FOR_A_WHOLE_ROUND = 12
 _DESCRIPTOR_VERSION = 0
 _STEPS_IN_A_BATCH = 4
 """The matrix unit starts on these while the next are widened."""
+_LONGEST_KEPT_ROW_BYTES = 8192
+"""One wave of large tiles reads about 4,000 rows of A and B, and an H100's L2 holds 50 MB."""
 _TRIPS_BETWEEN_LOADS = 4
 """Enough for one team to catch up before the next pauses."""
 
@@ -52,8 +54,12 @@ def round_depth(tiling: Tiling) -> int:
 
 
 def skips_empty_bands(tiling: Tiling) -> bool:
-    is_tall = tiling.schedule.tile[0] > tiling.atom[0] * tiling.team[0]
-    return bool(tiling.problem.grouping.count) and is_tall and not tiling.swapped
+    """A workgroup that skips gets ahead of those that share its loads, so L2 must keep them."""
+    problem, is_tall = tiling.problem, tiling.schedule.tile[0] > tiling.atom[0] * tiling.team[0]
+    fits_l2 = (
+        problem.operands[1].bytes_of(problem.extents["k"].fixed or 0) <= _LONGEST_KEPT_ROW_BYTES
+    )
+    return bool(problem.grouping.count) and is_tall and fits_l2 and not tiling.swapped
 
 
 def _loads_between_trips(tiling: Tiling) -> bool:

@@ -8,7 +8,7 @@ if M says how many tiles there are. Such a problem is called a *layer* here.
 from collections.abc import Iterable, Iterator
 from itertools import product
 
-from kcc.lower.plan import Family
+from kcc.lower.plan import Family, Options
 from kcc.lower.problem import Problem
 
 Tile = tuple[int, int, int]
@@ -52,7 +52,10 @@ def families(problem: Problem) -> Iterator[Family]:
     is_bare = _is_layer(problem) and not problem.epilogue.early_loads
     sides += [(192, 128)] * (is_bare or not problem.epilogue.is_copy)
     sides += [(128, n) for n in (96, 112, 144, 160, 208) if _is_layer(problem)]
-    yield Family({"ping_pong": True}, {"tile": [(*it, problem.line_depth) for it in sides]})
+    favoured: Options = {"tile": [(*it, problem.line_depth) for it in sides]}
+    if _is_layer(problem) and problem.halves > 1:  # With a gate, lone ones took a quarter longer.
+        favoured = {**favoured, "cluster": ((2, 1), (1, 2))}
+    yield Family({"ping_pong": True}, favoured)
     if not problem.operands[1].widened:
         widths = range(128, 257, 16 if problem.extents["n"].fixed else 64)
         sides = [it for it in product((128, 192, 256), widths) if not _often_spills(problem, *it)]

@@ -111,9 +111,8 @@ class ClusterSplit(Split):
 def _may_gain(problem: Problem, tile: tuple[int, int, int], chunks: int) -> bool:
     """Not if one row of tiles would already take a second wave. Several low ones share a unit."""
     workgroups = -(-problem.extents["n"].minimum // tile[1]) * chunks
-    return workgroups <= problem.target.card.units * (
-        _LOW_TILES_ON_A_UNIT if tile[0] <= _LOW_ROWS else 1
-    )
+    low_tiles = _LOW_TILES_ON_A_UNIT // problem.halves  # With a gate, a warp has two bands.
+    return workgroups <= problem.target.card.units * (low_tiles if tile[0] <= _LOW_ROWS else 1)
 
 
 def _owned_warps(tiling: Tiling) -> int:
