@@ -10,11 +10,8 @@ from bench.layers import SPECS, draw
 from bench.report import report
 from bench.results import AFTER_ORDINARY, BACK_TO_BACK, Timing
 
-PUBLISHED = {
-    "held_out": {"bf16": 12, "fp8_ptpc": 12, "fp8_blockwise": 12},
-    "held_out_formats": {"w4a16_int4": 12, "grouped_blockwise": 12, **dict.fromkeys(LOW_BIT, 4)},
-}
-"""For each file, how many layers were asked of each spec."""
+PUBLISHED = dict.fromkeys(SPECS, 12) | dict.fromkeys(LOW_BIT, 4)
+"""How many layers were asked of each spec."""
 
 
 def timed(spec, m, times):
@@ -88,14 +85,12 @@ def test_a_run_that_is_cut_short_keeps_its_times_and_failures(tmp_path):
     assert results.read(tmp_path / "new/times.csv") == timings
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_the_published_tables_are_those_of_whole_draws(name):
-    assert [spec for each in PUBLISHED.values() for spec in each] == list(SPECS)
-    path = ROOT / f"bench/results/{name}.csv"
+def test_the_published_tables_are_those_of_a_whole_draw():
+    path = ROOT / "bench/results/held_out.csv"
     timings, page = results.read(path), (ROOT / "docs/performance.md").read_text()
     tables, _failures = report(timings).rsplit("\n\n", 1)
     assert tables in page
     seed = int(re.search(r"seed (\d+)", path.read_text())[1])
     assert f"seed {seed}" in page
-    draws = (draw(seed, [spec], count, held_out=True) for spec, count in PUBLISHED[name].items())
+    draws = (draw(seed, [spec], count, held_out=True) for spec, count in PUBLISHED.items())
     assert list(results.by_case(timings)) == [case for each in draws for case in each]
