@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from kcc.verification.operands import make_operands
-from tests.support.artifacts import simulated
+from tests.support.artifacts import build, simulated
 from tests.support.checks import assert_layer_verifies
 from tests.support.hopper import hopper, split
 from tests.support.reference import ALL
+from tests.support.specs import changed
 
 
 def grouped(format="bf16", rows=128, **keys):
@@ -42,6 +43,12 @@ def multiplies(spec, rows):
 def test_a_half_empty_tile_takes_half_the_multiplies(name):
     half, whole, whole_and_half = (multiplies(SPECS[name], rows) for rows in (64, 65, 129))
     assert half > 0 and (whole, whole_and_half) == (2 * half, 3 * half)
+
+
+@pytest.mark.parametrize(("k", "loops"), [(4096, 2), (4112, 1)])
+def test_no_band_is_skipped_where_l2_cannot_keep_the_rows(k, loops):
+    spec = changed(grouped(warps=[4, 1]), shape={"k": k})
+    assert build(spec).assembly.count("wgmma.commit_group") == loops
 
 
 @pytest.mark.parametrize(
