@@ -49,7 +49,7 @@ class Trial(NamedTuple):
     back_to_back_us: float
     after_ordinary_us: float = 0
     after_kcc_us: float = 0
-    """After a different kernel of kcc's. Only its differences within a case mean anything.
+    """After a different kernel of kcc's. Each case's times may be off by one constant.
 
     These two are 0 for a long kernel, to which they make little difference.
     """

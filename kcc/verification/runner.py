@@ -16,7 +16,7 @@ from kcc.verification.experts.trial import LayerTrial
 from kcc.verification.formats import batch_of, refuse_unmodelled
 from kcc.verification.program import program_of
 from kcc.verification.report import DeviceName, Outcome, Report
-from kcc.verification.sampling import AstrayError
+from kcc.verification.sampling import AstrayError, ScatteredRunsError
 from kcc.verification.stealing import beyond_a_card
 from kcc.verification.trial import RefusedError, Trial, stopped
 
@@ -88,6 +88,8 @@ def run_case(artifact: Artifact, case: Case, device: DeviceName, units: int) -> 
     except AstrayError:  # Its tiles are in another order, or else one was never written.
         wider = replace(case, columns=0, by_kinds=False)
         return replace(run_case(artifact, wider, device, units), case=case)
+    except ScatteredRunsError as error:
+        return Outcome(case, (), not_run=str(error))
     except MemoryError:
         return Outcome(case, (), not_run="memory ran out")
     finally:

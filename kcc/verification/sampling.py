@@ -20,6 +20,8 @@ from kcc.verification.program import program_of
 
 _DIES = 8
 """AMD's cards deal workgroups to this many, so the last tile may go to the end of a full round."""
+_LOWEST_BAND = 2
+"""Tiles are numbered down a band of rows and then across it. No band has fewer rows of tiles."""
 _ROW_EFFORT = 2**23
 """To prepare one row of A, or to finish its split, in the units of `Tiling.effort`."""
 
@@ -51,6 +53,10 @@ def run_tiles(operands: Operands, spec: Spec, tiling: Tiling) -> int:
 
 class AstrayError(Exception):
     """The clusters that were chosen for their tiles did not write those."""
+
+
+class ScatteredRunsError(Exception):
+    """A sample needed neighbouring tiles, and could not tell which clusters have those."""
 
 
 @dataclass
@@ -98,7 +104,10 @@ class Sample:
         return [plane * size + each for plane in self._planes() for each in range(size)]
 
     def _dealt(self, tile: int) -> int:
-        """Its team. Only whole laps of the tiles that every call launches are dealt out."""
+        """Its team. With groups, only whole laps of the tiles that every call launches are dealt.
+
+        Without them it matters only to runs, since any other tile does as well as the one meant.
+        """
         tiling, rows = self.tiling, -(-self.case.shape[0] // self.tiling.span[0])
         if self.has_dies and self.run_tiles > 1 and not (tiling.groups or tiling.batch):
             return dealt_evenly_to(tile, tiling.spans(self.case))
@@ -202,8 +211,17 @@ class Sample:
         if not {(row, at * self.tiling.span[1] // tile_n) for row, at in self.corners} <= seen:
             raise AstrayError
         found, hidden = len(seen) * self.run_tiles, hidden * self.run_tiles
+        if found + hidden < self.tiles and self.run_tiles > 1 and self._may_have_bands:
+            raise ScatteredRunsError(
+                "its results need several tiles each, which a sample of so many rows cannot find; "
+                f"verify it with M of at most {_LOWEST_BAND * self.tiling.span[0]}"
+            )
         shortfall = f"the sample should have written {self.tiles} tiles, not {found}"
         return windows, [shortfall] * (found + hidden < self.tiles)
+
+    @property
+    def _may_have_bands(self) -> bool:
+        return max(map(len, self.tiling.rows(self.case))) > _LOWEST_BAND * self.tiling.span[0]
 
     @property
     def _judged_columns(self) -> int:

@@ -21,6 +21,12 @@ def test_a_sample_takes_whole_runs_of_narrow_tiles(target, tables, tiles):
     assert outcome.sample == (2 * tiles, 80)
 
 
+def test_runs_that_a_sample_cannot_find_do_not_look_like_a_wrong_kernel():
+    spec = changed(dense("sm_86", tile=[64, 32, 64], split_k=2), **WIDE_BLOCKS)
+    (outcome,) = run_cases(build(spec), [Case((1100, 128, 128), route=0, most_effort=0)]).outcomes
+    assert "M of at most 128" in outcome.not_run and not outcome.faults
+
+
 def test_each_die_takes_one_stretch_of_the_tiles():
     assert [dealt_evenly_to(tile, 11) for tile in range(11)] == [0, 8, 1, 9, 2, 10, 3, 4, 5, 6, 7]
     assert [dealt_evenly_to(tile, 3) for tile in range(3)] == [0, 1, 2]

@@ -54,8 +54,8 @@ def round_depth(tiling: Tiling) -> int:
 
 
 def skips_empty_bands(tiling: Tiling) -> bool:
-    """A workgroup that skips gets ahead of those that share its loads, so L2 must keep them."""
     problem, is_tall = tiling.problem, tiling.schedule.tile[0] > tiling.atom[0] * tiling.team[0]
+    # A workgroup that skips gets ahead of those that share its loads. An open K is taken to fit.
     fits_l2 = (
         problem.operands[1].bytes_of(problem.extents["k"].fixed or 0) <= _LONGEST_KEPT_ROW_BYTES
     )

@@ -48,12 +48,12 @@ def swapped_tiles(problem: Problem) -> Iterator[Tile]:
 
 def families(problem: Problem) -> Iterator[Family]:
     sides = [(128, 128), (128, 176), (128, 192), (256, 96)]
-    # It suits whole heads, but has no registers left for scales or a bias.
+    # 192×128 suits programs over whole heads. Other layers get it only with no scales or bias.
     is_bare = _is_layer(problem) and not problem.epilogue.early_loads
     sides += [(192, 128)] * (is_bare or not problem.epilogue.is_copy)
     sides += [(128, n) for n in (96, 112, 144, 160, 208) if _is_layer(problem)]
     favoured: Options = {"tile": [(*it, problem.line_depth) for it in sides]}
-    if _is_layer(problem) and problem.halves > 1:  # With a gate, lone ones took a quarter longer.
+    if _is_layer(problem) and problem.halves > 1:  # Without a cluster, gated ones are slow.
         favoured = {**favoured, "cluster": ((2, 1), (1, 2))}
     yield Family({"ping_pong": True}, favoured)
     if not problem.operands[1].widened:
@@ -100,7 +100,7 @@ def families_for_few_tiles(problem: Problem) -> Iterator[Family]:
 def _often_spills(problem: Problem, height: int, width: int, *, swapped: bool = False) -> bool:
     """Where the budget of registers is too hopeful. One spill has the whole artifact built again.
 
-    Rows cost most when swapped, since a lane then has a part of every fourth.
+    Rows cost most when swapped, since each lane then holds a part of every fourth row.
     """
     epilogue = problem.epilogue
     vectors = (each.tensor for each in epilogue.early_loads if each.tensor.inner_axes)

@@ -161,7 +161,7 @@ def _program(tiling: Tiling) -> Expansion:
     return expansion
 
 
-def _parts_tiles(edge: Edge, tiling: Tiling) -> bool:
+def _lies_between_tiles(edge: Edge, tiling: Tiling) -> bool:
     """Whether no warp's tile lies across it. A split's sums would not all fit in registers."""
     is_plain = tiling.problem.halves == tiling.cluster_chunks == 1
     return is_plain and edge.column % tiling.warp_tile[1] == 0
@@ -183,7 +183,7 @@ class _Finisher(Stager):
     def store(self, corner: Item, values: WarpTile, stores: Stores) -> Stores:
         """If the program treats whole tiles in two ways, each way gets code of its own."""
         tiling = self._tiling
-        edge = next((it for it in self._expansion.edges() if _parts_tiles(it, tiling)), None)
+        edge = next((it for it in self._expansion.edges() if _lies_between_tiles(it, tiling)), None)
         if not edge:
             return self._store_knowing({}, corner, values, stores)
         sums = {each: values(*each) for each in product(*tiling.footprint.offsets)}

@@ -41,7 +41,7 @@ def test_each_tree_adds_the_leaf_that_its_answers_number(known_trees, m, thousan
 
 @pytest.mark.parametrize(("target", "shape"), [("sm_100a", {}), ("sm_90a", {"groups": 4})])
 def test_other_cards_and_groups_keep_the_formula(known_trees, target, shape):
-    fixed, free = (Cost(plan_of(target, shape | sizes)) for sizes in (LAYER, {}))
+    fixed, free = (Cost(plan_of(target, shape | sizes)) for sizes in (LAYER, {"k": K}))
     assert fixed.cycles_at((100, N, K), UNITS) == free.cycles_at((100, N, K), UNITS)
 
 

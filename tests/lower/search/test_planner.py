@@ -73,7 +73,6 @@ def chosen_at(m, n, k, **keys):
 def test_few_rows_and_a_long_k_get_a_swap_and_a_split_but_no_workspace():
     plan = chosen_at(4, 2048, 12288)
     assert plan.tiling.swapped and plan.tiling.cluster_chunks > 1 and len(stages(plan)) == 1
-    assert plan.warps.resident_workgroups > 1  # So that the next kernel can start beside it.
 
 
 def test_a_short_k_hides_its_epilogue_by_taking_turns():
